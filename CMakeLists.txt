@@ -41,13 +41,15 @@ pkg_check_modules(ZMQ IMPORTED_TARGET libczmq libzmq)
 pkg_check_modules(JANSSON IMPORTED_TARGET jansson)
 pkg_check_modules(SQLITE IMPORTED_TARGET sqlite3)
 pkg_check_modules(HTTP IMPORTED_TARGET libmicrohttpd)
+pkg_check_modules(S3 IMPORTED_TARGET libcurl expat gnutls)
 find_path(UTLIST_INCLUDE_DIR utlist.h)
 foreach(found MSGPACK_FOUND XXHASH_FOUND ZMQ_FOUND JANSSON_FOUND SQLITE_FOUND HTTP_FOUND
-    UTLIST_INCLUDE_DIR)
+    S3_FOUND UTLIST_INCLUDE_DIR)
   if(NOT ${found})
     message(FATAL_ERROR "A library that Paceline needs is missing. On Debian or Ubuntu, run:\n"
       "  apt-get install pkg-config libzmq3-dev libczmq-dev libmsgpack-dev libsqlite3-dev "
-      "libjansson-dev libxxhash-dev libmicrohttpd-dev uthash-dev")
+      "libjansson-dev libxxhash-dev libmicrohttpd-dev libcurl4-gnutls-dev libgnutls28-dev "
+      "libexpat1-dev uthash-dev")
   endif()
 endforeach()
 
@@ -74,12 +76,13 @@ paceline_part(pace_common FOLDERS common/util common/mem common/tensor common/pr
 include(cmake/cuda.cmake)
 paceline_part(pace_daemon FOLDERS common/net FILES ${only_for_daemons}
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
+paceline_part(pace_s3 FOLDERS common/s3 USES pace_daemon PkgConfig::S3)
 paceline_part(pace_worker FOLDERS worker/reduce worker/state worker/loop worker/io
   USES pace_common Threads::Threads)
 paceline_part(pace_broker FOLDERS broker broker/* USES pace_daemon)
 paceline_part(pace_coord FOLDERS coord coord/* USES pace_daemon PkgConfig::SQLITE PkgConfig::HTTP)
 include(cmake/page.cmake)
-paceline_part(pace_checkpoint FOLDERS checkpoint/* USES pace_daemon)
+paceline_part(pace_checkpoint FOLDERS checkpoint/* USES pace_s3)
 # Some builds of xxHash can choose the processor's widest vectors. The checksums are the same.
 include(CheckSymbolExists)
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::XXHASH)

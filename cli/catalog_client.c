@@ -5,7 +5,8 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#include "checkpoint/io/real_disk.h"
+#include "checkpoint/io/any_disk.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 #include "coord/database/database.h"
@@ -19,6 +20,11 @@ static const char *keep_text(struct catalog_client *catalog_client, const char *
 static bool exists(const char *folder, const char *name)
 {
     return access(path_format("%s/%s", folder, name).text, F_OK) == 0;
+}
+
+static bool may_exist(const char *shared_dir)
+{
+    return path_is_in_bucket(shared_dir) || exists(shared_dir, ".");
 }
 
 static bool add_location(struct catalog_client *catalog_client, const char *node,
@@ -52,8 +58,16 @@ static bool add_locations(struct catalog_client *catalog_client, const char *dir
     if (ok && dir != NULL && (exists(dir, IDENTITY_FILE) || exists(dir, CHECKPOINTS_FOLDER)))
         ok = add_location(catalog_client, "this node",
                           exists(dir, IDENTITY_FILE) ? STORAGE_NODE : STORAGE_SHARED, dir);
-    return ok && (shared_dir == NULL || shared_dir[0] == '\0' || !exists(shared_dir, ".") ||
-                  add_location(catalog_client, "", STORAGE_SHARED, shared_dir));
+    if (!ok || !text_is_set(shared_dir) || !may_exist(shared_dir))
+        return ok;
+    if (add_location(catalog_client, "", STORAGE_SHARED, shared_dir))
+        return true;
+    /* Like a folder that is not mounted, a bucket out of reach leaves the job's other copies. */
+    if (dir == NULL || !path_is_in_bucket(shared_dir))
+        return false;
+    log_warning("%s", catalog_client->client.error.text);
+    catalog_client->catalog.locations_count--;
+    return true;
 }
 
 static struct checkpoint *find_checkpoint(const struct catalog *catalog, struct save_id id)
@@ -132,12 +146,13 @@ static bool look_in_folders(struct catalog_client *catalog_client, const char *d
     bool recorded = dir != NULL && exists(dir, DATABASE_FILE);
     if (recorded && !read_record(catalog_client, dir, &record))
         return false;
-    if (shared_dir != NULL && !exists(shared_dir, "."))
+    if (shared_dir != NULL && !may_exist(shared_dir))
         return FAIL(&catalog_client->client.error, "the " SHARED_DIR_NAME " %s does not exist",
                     shared_dir);
     if (!add_locations(catalog_client, dir, shared_dir != NULL ? shared_dir : record.shared_dir))
         return false;
-    if (!recorded && catalog_client->catalog.locations_count == 0)
+    bool is_empty_bucket = path_is_in_bucket(shared_dir) && catalog_client->saves == NULL;
+    if (!recorded && (catalog_client->catalog.locations_count == 0 || is_empty_bucket))
         return FAIL(
             &catalog_client->client.error,
             "there is no job and no checkpoint in %s; name the folder with --dir, or use --coord",
@@ -191,9 +206,12 @@ bool catalog_client_refresh(struct catalog_client *catalog_client, struct ask_ca
 bool catalog_client_open(struct catalog_client *catalog_client, const struct options *options,
                          struct ask_catalog request)
 {
-    *catalog_client = (struct catalog_client){.disk = disk_real(), .arena = or_abort(arena_new())};
+    *catalog_client =
+        (struct catalog_client){.disk = disk_any(NULL), .arena = or_abort(arena_new())};
     client_open(&catalog_client->client, options);
     const char *dir = catalog_client->client.dir;
+    if (path_is_in_bucket(dir))
+        return look_in_folders(catalog_client, NULL, dir, request.verification != 0);
     if (dir != NULL && options->dir == NULL && options->checkpoint_dir != NULL)
         dir = NULL;
     else if (client_is_live(&catalog_client->client) &&
@@ -283,15 +301,22 @@ bool catalog_client_is_gone(const struct catalog_client *catalog_client,
 
 static bool holds_saves(const char *folder)
 {
-    struct disk disk = disk_real();
+    struct disk disk = disk_any(NULL);
     struct strings names = {0};
     struct error error;
     bool found = false;
-    disk.list(&disk, folder, &names, &error);
+    disk.list(&disk, path_absolute(folder).text, &names, &error);
     EACH (name, &names, items)
         found |= save_folder_parse(*name, &(struct save_id){0});
     strings_clear(&names);
     return found;
+}
+
+bool is_above_saves(const char *shared_dir, struct error *error)
+{
+    return !holds_saves(shared_dir) ||
+           FAIL(error, "%s holds checkpoints itself; give the folder above it as " SHARED_DIR_NAME,
+                shared_dir);
 }
 
 bool folders_are_in_place(const struct options *options, struct error *error)
@@ -300,10 +325,8 @@ bool folders_are_in_place(const struct options *options, struct error *error)
     const char *shared_dir = options->checkpoint_dir;
     if (shared_dir != NULL && !text_is_utf8(path_absolute(shared_dir).text))
         return FAIL(error, "the path of " SHARED_DIR_NAME " must be UTF-8");
-    if (shared_dir != NULL && holds_saves(shared_dir))
-        return FAIL(error,
-                    "%s holds checkpoints itself; give the folder above it as " SHARED_DIR_NAME,
-                    shared_dir);
+    if (shared_dir != NULL && !path_is_in_bucket(shared_dir) && !is_above_saves(shared_dir, error))
+        return false;
     return exists(dir, DATABASE_FILE) || exists(dir, IDENTITY_FILE) || shared_dir != NULL ||
            !holds_saves(path_format("%s/" CHECKPOINTS_FOLDER, dir).text) ||
            FAIL(error,

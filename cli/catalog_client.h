@@ -58,6 +58,9 @@ uint32_t catalog_copies(const struct catalog_client *catalog_client,
 bool catalog_client_is_gone(const struct catalog_client *catalog_client,
                             const struct checkpoint *checkpoint);
 
+/* False for a job's `checkpoints` folder itself. */
+bool is_above_saves(const char *shared_dir, struct error *error);
+
 /* False where a job would start afresh because its checkpoints were given under the wrong flag. */
 bool folders_are_in_place(const struct options *options, struct error *error);
 

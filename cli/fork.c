@@ -6,7 +6,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#include "checkpoint/io/real_disk.h"
+#include "checkpoint/io/any_disk.h"
 #include "cli/catalog_client.h"
 #include "common/os/clock.h"
 #include "common/util/text.h"
@@ -35,6 +35,8 @@ static bool is_same_folder(const char *a, const char *b)
 {
     struct stat one;
     struct stat other;
+    if (path_is_in_bucket(a) && b != NULL)
+        return strcmp(path_absolute(a).text, path_absolute(b).text) == 0;
     return b != NULL && stat(a, &one) == 0 && stat(b, &other) == 0 && one.st_dev == other.st_dev &&
            one.st_ino == other.st_ino;
 }
@@ -85,7 +87,7 @@ static bool read_record(const char *dir, struct own_job *own, struct arena *aren
 static bool read_manifests(const struct options *options, struct own_job *own, struct arena *arena,
                            struct error *error)
 {
-    struct disk disk = disk_real();
+    struct disk disk = disk_any(NULL);
     struct strings names = {0};
     struct save *saves = NULL;
     struct save *save;
@@ -95,7 +97,8 @@ static bool read_manifests(const struct options *options, struct own_job *own, s
         ok = ok && saves_find(&disk, path_format("%s/%s", nodes.text, *name).text,
                               (uint32_t)(name - names.items), &saves, error);
     if (ok && options->checkpoint_dir != NULL)
-        ok = saves_find(&disk, options->checkpoint_dir, names.items_count, &saves, error);
+        ok = saves_find(&disk, path_absolute(options->checkpoint_dir).text, names.items_count,
+                        &saves, error);
     DL_FOREACH (saves, save) {
         struct manifest manifest;
         if (!own->has_checkpoint && save_read_manifest(save, &manifest, arena))
@@ -194,18 +197,15 @@ static void clear_staging(struct disk *disk, const char *staging)
 }
 
 /* The manifest has no description and no end: those are the other job's. */
-static bool copy_checkpoint(struct copying *copying, const char *storage, const char *place,
-                            struct error *error)
+static bool write_copy(struct copying *copying, const char *storage, uint64_t run_id,
+                       const char *place, struct error *error)
 {
     struct disk *disk = &copying->source.disk;
-    struct path staging = path_format("%s/" STAGING_FOLDER, storage);
-    struct path checkpoints = path_format("%s/" CHECKPOINTS_FOLDER, storage);
     uint32_t shares = copying->checkpoint->files_count;
     copying->id = copying->checkpoint->id;
-    copying->id.run_id = random_id() & ~(uint64_t)EXIT_SAVE_MARK;
-    copying->folder = save_path(staging.text, copying->id);
-    clear_staging(disk, staging.text);
-    bool ok = folder_make(checkpoints.text, error) && folder_make(copying->folder.text, error);
+    copying->id.run_id = run_id & ~(uint64_t)EXIT_SAVE_MARK;
+    copying->folder = save_path(storage, copying->id);
+    bool ok = disk->make_folder(disk, copying->folder.text, error);
     for (uint32_t share = 0; ok && share < shares; share++)
         ok = copy_share(copying, share, error);
     /* A folder's name does not hold the plan of its state. */
@@ -213,29 +213,64 @@ static bool copy_checkpoint(struct copying *copying, const char *storage, const 
     struct manifest_info info = {.checkpoint = {copying->id, copying->files, shares},
                                  .spec = copying->manifest.job,
                                  .origin = {place, copying->id.state.step}};
+    return ok &&
+           manifest_write(disk, copying->folder.text, &info, &copying->manifest.state,
+                          copying->manifest.flat_size, error) &&
+           disk->sync_folder(disk, copying->folder.text, error);
+}
+
+static bool copy_to_folder(struct copying *copying, const char *storage, const char *place,
+                           struct error *error)
+{
+    struct disk *disk = &copying->source.disk;
+    struct path staging = path_format("%s/" STAGING_FOLDER, storage);
+    struct path checkpoints = path_format("%s/" CHECKPOINTS_FOLDER, storage);
+    uint32_t last = copying->checkpoint->files_count - 1;
+    clear_staging(disk, staging.text);
+    bool ok = folder_make(checkpoints.text, error) &&
+              write_copy(copying, staging.text, random_id(), place, error);
+    struct path folder = save_path(storage, copying->id);
+    struct checkpoint copy = {copying->id, copying->files, last + 1};
     ok = ok &&
-         manifest_write(disk, copying->folder.text, &info, &copying->manifest.state,
-                        copying->manifest.flat_size, error) &&
-         folder_sync(copying->folder.text, error) &&
-         (copying->files[shares - 1].frozen == 0 ||
-          (disk->rename(
-               disk, checkpoint_share_path(copying->folder.text, &info.checkpoint, shares - 1).text,
-               checkpoint_share_path(save_path(storage, copying->id).text, &info.checkpoint,
-                                     shares - 1)
-                   .text,
-               error) &&
+         (copying->files[last].frozen == 0 ||
+          (disk->rename(disk, checkpoint_share_path(copying->folder.text, &copy, last).text,
+                        checkpoint_share_path(folder.text, &copy, last).text, error) &&
            folder_sync(checkpoints.text, error))) &&
-         disk->rename(disk, copying->folder.text, save_path(storage, copying->id).text, error) &&
+         disk->rename(disk, copying->folder.text, folder.text, error) &&
          folder_sync(checkpoints.text, error);
     clear_staging(disk, staging.text);
     return ok;
+}
+
+/* Nothing is renamed in a bucket. So a note keeps the copy's run id, and the next attempt removes
+ * what one that was killed has left. */
+static bool copy_to_bucket(struct copying *copying, const char *storage, const char *place,
+                           struct error *error)
+{
+    struct disk *disk = &copying->source.disk;
+    struct path note = path_format("%s/" STAGING_FOLDER, storage);
+    struct save *saves = NULL;
+    struct save *save;
+    uint64_t run_id = random_id();
+    uint64_t size;
+    bool ok =
+        disk->size(disk, note.text, &size, error) &&
+        (size == sizeof run_id
+             ? disk->read(disk, note.text, 0, &run_id, sizeof run_id, error)
+             : disk->write(disk, note.text, &(struct iovec){&run_id, sizeof run_id}, 1, error)) &&
+        saves_find(disk, storage, 0, &saves, error);
+    DL_FOREACH (saves, save)
+        ok = ok && (!same_job(save->id.run_id, run_id) || save_remove(save, error));
+    free_saves(saves);
+    return ok && write_copy(copying, storage, run_id, place, error) &&
+           disk->remove(disk, note.text, error);
 }
 
 /* A storage that is sure to be read at the start. */
 static struct path choose_storage(const struct options *options)
 {
     if (!options->supervised && options->checkpoint_dir != NULL)
-        return path_format("%s", options->checkpoint_dir);
+        return path_absolute(options->checkpoint_dir);
     return path_format("%s/" NODES_FOLDER "/%s", options_dir(options),
                        options->supervised ? "n0" : ARCHIVE_NAME);
 }
@@ -243,16 +278,18 @@ static struct path choose_storage(const struct options *options)
 static bool fork_job(const struct options *options, struct arena *arena, struct error *error)
 {
     struct place place = parse_place(options->init_from);
+    struct path storage = choose_storage(options);
     struct copying copying = {.arena = arena};
     struct ask_catalog request = {.pin_newest = true};
     bool ok =
         catalog_client_open(&copying.source, &(struct options){.dir = place.folder.text}, request);
     *error = copying.source.client.error;
-    if (!ok && copying.source.catalog.locations_count == 0)
+    if (!ok && copying.source.catalog.locations_count == 0 && !path_is_in_bucket(place.folder.text))
         error_set(error, "no job and no checkpoint can be read there; name a job's --dir or "
                          "its " SHARED_DIR_NAME);
     ok = ok && (copying.checkpoint = choose(&copying.source, &place, error)) != NULL &&
-         copy_checkpoint(&copying, choose_storage(options).text, options->init_from, error);
+         (path_is_in_bucket(storage.text) ? copy_to_bucket : copy_to_folder)(
+             &copying, storage.text, options->init_from, error);
     catalog_client_close(&copying.source, true);
     return ok || FAIL(error, "cannot begin from %s: %s", place.folder.text, error->text);
 }

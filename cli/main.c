@@ -12,6 +12,7 @@
 #include "cli/commands.h"
 #include "cli/fork.h"
 #include "cli/gpus.h"
+#include "cli/places.h"
 #include "common/os/folder.h"
 #include "common/os/log.h"
 #include "common/util/text.h"
@@ -129,6 +130,10 @@ static int command_run(const struct options *given)
     if (!has_descriptors(
             descriptors_of_node(options.workers_per_node, options.nodes + options.servers - 1)))
         return EXIT_FAILED;
+    if (!places_try_bucket(&options, true, &error)) {
+        log_error("%s", error.text);
+        return EXIT_FAILED;
+    }
     descriptors_watch("`paceline run`");
     return run_cluster(&options, &gpus);
 }
@@ -149,7 +154,8 @@ static int command_coord(const struct options *options)
     struct path shared_dir =
         path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
 
-    if (!fork_prepare(options, &error)) {
+    if (!(options->supervised || places_try_bucket(options, false, &error)) ||
+        !fork_prepare(options, &error)) {
         log_error("%s", error.text);
         return EXIT_FAILED;
     }
@@ -260,7 +266,8 @@ static int command_node(const struct options *options)
 #define FINDS_JOB "It finds the job through --dir or --coord."
 #define WORKS_OFFLINE FINDS_JOB " With --dir it also works after the job has ended.\n"
 #define READS_FOLDERS                                                                              \
-    FINDS_JOB " --dir may also be the folder of a job that has\nended, or a --checkpoint-dir.\n"
+    FINDS_JOB " --dir may also be the folder of a job that has\nended, or a --checkpoint-dir, "    \
+              "also one such as s3://BUCKET/PREFIX.\n"
 
 #define CHECKPOINT "checkpoint"
 #define FLAGS_STORED (FLAGS_DIR | FLAGS_CLIENT | FLAGS_SHARED_DIR)
@@ -399,6 +406,7 @@ static int dispatch(const struct command *command, char **words)
     if (!options_parse(&options, flags_of(command), command->operands == PROGRAM, words, &error) ||
         (!options.help &&
          (!check_operands(command, &options, &error) ||
+          !places_are_valid(&options, (command->flag_sets & FLAGS_SHARED_DIR) != 0, &error) ||
           ((command->flag_sets & FLAGS_JOB) != 0 &&
            !(folders_are_in_place(&options, &error) && fork_spares_source(&options, &error))))))
         status = wrong_usage(command->name, error.text);

@@ -100,7 +100,7 @@ static const struct flag flags[] = {
      "save after this long without a save; 0 for never", 0, UINT32_MAX, 300},
     {"keep", "N", FLAGS_JOB, NUMBER, AT(keep), "checkpoints to keep", 1, 1000, 3},
     {"checkpoint-dir", "DIR", FLAGS_JOB, TEXT, AT(checkpoint_dir),
-     .help = "keep a further, complete copy here, such as on a shared volume"},
+     .help = "keep a further, complete copy in a shared folder, or in s3://BUCKET/PREFIX"},
     {"checkpoint-dir", "DIR", FLAGS_SHARED_DIR, TEXT, AT(checkpoint_dir),
      .help = "the job's further copy; without --dir, only that is read"},
     {"resume-from", "STEP", FLAGS_JOB, NUMBER, AT(resume_from),

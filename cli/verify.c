@@ -84,7 +84,10 @@ static void note_absence(struct verdict *verdict, const struct catalog_client *c
                 continue;
             struct path folder = save_path(location->inventory.folders[i].path, checkpoint->id);
             struct path file = checkpoint_share_path(folder.text, checkpoint, share);
-            if (access(file.text, F_OK) == 0)
+            struct disk disk = catalog_client->disk;
+            struct error ignored;
+            uint64_t size;
+            if (disk.size(&disk, file.text, &size, &ignored) && size != NEVER)
                 file = path_format("%s/" MANIFEST_FILE, folder.text);
             strbuf_set(&line, "%s is missing", file.text);
             add_flaw(verdict, catalog_client, location, line.text);

@@ -9,7 +9,7 @@ ARG BUILD_IMAGE=$BASE_IMAGE
 FROM $BUILD_IMAGE AS build
 ARG BUILD_PACKAGES="gcc libc6-dev cmake ninja-build pkg-config libzmq3-dev libczmq-dev \
     libmsgpack-dev libsqlite3-dev libjansson-dev libxxhash-dev libmicrohttpd-dev uthash-dev \
-    zlib1g-dev libopenblas-dev"
+    libcurl4-gnutls-dev libgnutls28-dev libexpat1-dev zlib1g-dev libopenblas-dev"
 COPY deploy/install-packages /usr/local/sbin/
 RUN install-packages $BUILD_PACKAGES
 
@@ -28,7 +28,7 @@ RUN ldd /out/bin/* | awk '$3 ~ /^\// { print $3 }' | xargs realpath | sed 's|.*/
     | xargs dpkg-query --search | cut -d: -f1 | sort -u >/libraries
 
 FROM $BASE_IMAGE
-ARG RUN_PACKAGES="dataset-fashion-mnist python3 python3-numpy python3-venv"
+ARG RUN_PACKAGES="ca-certificates dataset-fashion-mnist python3 python3-numpy python3-venv"
 COPY deploy/install-packages /usr/local/sbin/
 COPY --from=build /libraries /usr/local/share/paceline/
 RUN install-packages $RUN_PACKAGES $(cat /usr/local/share/paceline/libraries)

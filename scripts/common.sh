@@ -5,7 +5,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
 BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkg-config libzmq3-dev libczmq-dev libmsgpack-dev
     libsqlite3-dev libjansson-dev libxxhash-dev libmicrohttpd-dev uthash-dev zlib1g-dev
-    libopenblas-dev)
+    libopenblas-dev libgnutls28-dev libexpat1-dev)
+# Any build of libcurl will do, and to install one removes the other.
+command -v curl-config >/dev/null || BUILD_PACKAGES+=(libcurl4-gnutls-dev)
 
 # pip takes several times as long for gigabytes.
 UV=(env UV_SYSTEM_CERTS=1 build/venv/bin/uv)
@@ -57,6 +59,17 @@ install_python_tools() {
     quietly "$python" -m venv build/venv
     quietly build/venv/bin/pip install -r tests/requirements.txt
     cp tests/requirements.txt build/venv/requirements.txt
+}
+
+# Debian has no S3 server.
+install_seaweedfs() {
+    command -v weed >/dev/null || [[ -x build/tools/seaweedfs/bin/weed ]] && return
+    if ! command -v micromamba >/dev/null; then
+        note "without SeaweedFS's weed or micromamba on the PATH, nothing is tried on a bucket"
+        return
+    fi
+    note "installing SeaweedFS into build/tools"
+    quietly micromamba create -y -p "$PWD/build/tools/seaweedfs" -c conda-forge 'seaweedfs>=4.18'
 }
 
 # configure NAME [CMAKE_OPTION...] sets up build/NAME.

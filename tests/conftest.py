@@ -1,6 +1,8 @@
+import shutil
 import signal
 
 import pytest
+from buckets import WEED, Bucket, Server
 from gpus import Gpus
 from harness import Lab
 from images import write_images
@@ -58,6 +60,25 @@ def gpus(lab):
 @pytest.fixture
 def network(lab):
     return Network(lab)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if WEED is None:
+        pytest.skip("needs SeaweedFS: put `weed` on the PATH, or `micromamba` for scripts/test")
+    own_lab = Lab(tmp_path_factory.mktemp("s3") / "data")
+    try:
+        yield Server(own_lab)
+    finally:
+        own_lab.kill_everything()
+        shutil.rmtree(own_lab.folder)
+
+
+@pytest.fixture
+def bucket(lab, s3_server):
+    made = Bucket(lab, s3_server)
+    yield made
+    made.close()
 
 
 @pytest.fixture

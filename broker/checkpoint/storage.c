@@ -7,6 +7,7 @@
 #include "broker/checkpoint/share_cache.h"
 #include "common/tensor/snapshot.h"
 #include "common/util/assert.h"
+#include "common/util/path.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -218,6 +219,16 @@ static void on_reply(struct broker *broker, struct storage *storage, const struc
     }
 }
 
+/* A bucket bills each request, so it gets as few for many files as for one. */
+static uint64_t stat_check_pause_ms(const struct storage *storage)
+{
+    const struct inventory *inventory = storage_inventory(storage);
+    bool is_calm = path_is_in_bucket(storage->path) && storage->problem == NULL;
+    EACH (stored_copy, inventory, stored_copies)
+        is_calm &= stored_copy->condition != COPY_UNREADABLE;
+    return STAT_CHECK_MS * (uint64_t)(is_calm ? 1 + inventory->stored_copies_count : 1);
+}
+
 /* A STORE_REPLY follows each inventory, so only the reply brings the heartbeat forward. */
 static void on_message(struct broker *broker, struct storage *storage, struct message *message)
 {
@@ -225,6 +236,8 @@ static void on_message(struct broker *broker, struct storage *storage, struct me
         on_reply(broker, storage, message);
         heartbeat_soon(broker);
     }
+    if (message->type == MSG_STILL_AT_WORK)
+        storage->busy_since_ms = broker->now_ms;
     if (message->type == MSG_DISK_PROBLEM)
         report_problem(broker, storage, message->disk_problem.text);
     if (message->type == MSG_MANIFEST)
@@ -232,6 +245,8 @@ static void on_message(struct broker *broker, struct storage *storage, struct me
     if (message->type == MSG_INVENTORY) {
         message_unref(storage->inventory);
         storage->inventory = message_ref(message);
+        storage->stat_check_at_ms =
+            min_u64(storage->stat_check_at_ms, broker->now_ms + stat_check_pause_ms(storage));
     }
 }
 
@@ -372,7 +387,7 @@ static void maintain(struct broker *broker, struct storage *storage)
         (storage->verification != reply->verification ||
          broker_is_due(broker, storage->stat_check_at_ms))) {
         storage->verification = reply->verification;
-        storage->stat_check_at_ms = broker->now_ms + STAT_CHECK_MS;
+        storage->stat_check_at_ms = broker->now_ms + stat_check_pause_ms(storage);
         storage_ask(broker, storage,
                     &(struct message){MSG_STAT_CHECK, .stat_check = {reply->verification}}, 0);
     }

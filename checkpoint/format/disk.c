@@ -5,12 +5,12 @@
 
 #include "common/util/path.h"
 
-#define TEMPORARY_ENDING ".%08x.tmp"
-
 bool disk_replace(struct disk *disk, const char *folder, const char *name,
                   const struct iovec *parts, size_t count, struct error *error)
 {
     struct path path = path_format("%s/%s", folder, name);
+    if (path_is_in_bucket(folder))
+        return disk->write(disk, path.text, parts, count, error);
     struct path temporary = path_format("%s" TEMPORARY_ENDING, path.text, disk->writer);
     if (disk->write(disk, temporary.text, parts, count, error) &&
         disk->rename(disk, temporary.text, path.text, error))

@@ -13,7 +13,8 @@
 struct disk {
     /* Makes the parents too. Only the parents' names are durable afterwards. */
     bool (*make_folder)(struct disk *disk, const char *path, struct error *error);
-    /* Creates or empties the file. Its contents are durable afterwards. */
+    /* Creates or empties the file. Its contents are durable afterwards. In a bucket it appears
+     * whole or not at all, and is never renamed. */
     bool (*write)(struct disk *disk, const char *path, const struct iovec *parts, size_t count,
                   struct error *error);
     bool (*rename)(struct disk *disk, const char *from, const char *to, struct error *error);
@@ -29,6 +30,8 @@ struct disk {
     /* A random id that keeps apart the temporary files of two writers to one shared dir. */
     uint32_t writer;
 };
+
+#define TEMPORARY_ENDING ".%08x.tmp"
 
 /* Atomically writes the file `name`: a crash leaves the new file or the old. The folder is not
  * synced. */

@@ -6,7 +6,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#include "checkpoint/io/real_disk.h"
+#include "checkpoint/io/any_disk.h"
 #include "checkpoint/store/store.h"
 #include "common/os/channel.h"
 #include "common/os/limits.h"
@@ -27,6 +27,18 @@ static bool send_all(struct channel *channel, struct outbox *outbox, struct erro
     return ok && channel_flush(channel, true, error);
 }
 
+static struct channel *to_broker;
+
+/* A bucket may be slow for long without hanging. */
+static void tell_still_at_work(void)
+{
+    struct outbox outbox = {0};
+    struct error ignored;
+    outbox_send(&outbox, TO_BROKER, 0, &(struct message){.type = MSG_STILL_AT_WORK});
+    send_all(to_broker, &outbox, &ignored);
+    outbox_clear(&outbox);
+}
+
 int service_main(enum storage_kind kind, char *const *folders)
 {
     log_as_daemon();
@@ -35,11 +47,11 @@ int service_main(enum storage_kind kind, char *const *folders)
     signal(SIGXFSZ, SIG_IGN);
     /* Being woken must not take a core from a worker that is still copying its share. */
     sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
-    struct disk disk = disk_real();
+    struct disk disk = disk_any(tell_still_at_work);
     struct pool pool = {.shared = true, .lazy = true, .available = machine_memory_available};
     struct outbox outbox = {0};
     struct error error;
-    struct channel *channel = or_abort(channel_new(PARENT_FD));
+    struct channel *channel = to_broker = or_abort(channel_new(PARENT_FD));
     struct store *store = store_new(&disk, kind, folders, &pool, &outbox);
     struct message *requests = NULL;
     enum channel_state state = CHANNEL_OPEN;

@@ -120,7 +120,12 @@ static bool stat_check(struct store *store, uint64_t verification, struct error 
     DL_FOREACH (store->saves, save)
         (anew ? save_scan : save_stat_check)(save);
     store->inventory.verification = verification;
-    return (store->inventory.scanned && !anew) || scan(store, error);
+    bool ok = (store->inventory.scanned && !anew) || scan(store, error);
+    /* Each new writer would download all that a bucket holds, so that is done only on request. */
+    DL_FOREACH (store->saves, save)
+        EACH (stored_copy, save, stored_copies)
+            stored_copy->checked |= verification == 0 && path_is_in_bucket(save->path);
+    return ok;
 }
 
 /* Checks one copy at a time, newest first, so that other requests get their turn. */

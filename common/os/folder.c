@@ -160,10 +160,12 @@ char *file_tail(const char *path, size_t limit, struct error *error)
 struct path path_absolute(const char *path)
 {
     char here[PATH_MAX];
-    struct path whole = path[0] == '/' || getcwd(here, sizeof here) == NULL
-                            ? path_format("%s", path)
-                            : path_format("%s/%s", here, path);
-    for (size_t length = strlen(whole.text); length > 1 && whole.text[length - 1] == '/';)
+    struct path whole =
+        path[0] == '/' || path_is_in_bucket(path) || getcwd(here, sizeof here) == NULL
+            ? path_format("%s", path)
+            : path_format("%s/%s", here, path);
+    size_t root = path_is_in_bucket(path) ? strlen(BUCKET_SCHEME) : 1;
+    for (size_t length = strlen(whole.text); length > root && whole.text[length - 1] == '/';)
         whole.text[--length] = '\0';
     return whole;
 }

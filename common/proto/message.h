@@ -396,6 +396,7 @@ struct empty {
     X(MANIFEST, manifest, manifest_info)                                                           \
     X(INVENTORY, inventory, inventory)                                                             \
     X(STORE_REPLY, store_reply, store_reply)                                                       \
+    X(STILL_AT_WORK, still_at_work, empty)                                                         \
     X(DISK_PROBLEM, disk_problem, words)                                                           \
     /* Client and coordinator. STOP, DRAIN and ASK_SAVE are answered with STATUS. */               \
     X(ASK_STATUS, ask_status, empty)                                                               \

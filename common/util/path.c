@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 struct path path_format(const char *format, ...)
 {
@@ -12,4 +13,9 @@ struct path path_format(const char *format, ...)
         path.text[0] = '\0';
     va_end(arguments);
     return path;
+}
+
+bool path_is_in_bucket(const char *path)
+{
+    return path != NULL && strncmp(path, BUCKET_SCHEME, strlen(BUCKET_SCHEME)) == 0;
 }

@@ -13,4 +13,9 @@ struct path {
 /* A path that is too long comes out empty, so that using it fails. */
 struct path path_format(const char *format, ...) PRINTF_LIKE(1, 2);
 
+#define BUCKET_SCHEME "s3://"
+
+/* Accepts NULL. */
+bool path_is_in_bucket(const char *path);
+
 #endif

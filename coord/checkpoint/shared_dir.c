@@ -1,5 +1,6 @@
 #include "coord/checkpoint/shared_dir.h"
 
+#include "common/util/path.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/job/events.h"
 #include "coord/job/lifecycle.h"
@@ -31,7 +32,8 @@ static int fitness(const struct coord *coord, const struct node *node, bool in_t
 struct shared_dir_mark shared_dir_mark(const struct coord *coord)
 {
     bool wanted = coord->job.record.shared_dir != NULL && !coord->options.one_machine &&
-                  !coord->sharing.settled && !job_has_ended(coord->job.outcome);
+                  !path_is_in_bucket(coord->job.record.shared_dir) && !coord->sharing.settled &&
+                  !job_has_ended(coord->job.outcome);
     return wanted ? (struct shared_dir_mark){coord->job.record.shared_dir, coord->random}
                   : (struct shared_dir_mark){0};
 }

@@ -1,5 +1,6 @@
 #include "coord/plan/outcome.h"
 
+#include "common/util/path.h"
 #include "common/util/text.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/checkpoint/placements.h"
@@ -11,8 +12,8 @@
 #include "coord/job/lifecycle.h"
 #include "coord/membership/nodes.h"
 
-/* A shared dir that fails at the end gets this long to work again. */
-enum { SHARED_DIR_MS = 3000 };
+/* A shared dir that fails at the end gets this long to work again. A bucket's faults often pass. */
+enum { SHARED_DIR_MS = 3000, BUCKET_MS = 120000 };
 
 void outcome_on_plan(struct coord *coord, uint64_t base_step, bool is_live)
 {
@@ -158,9 +159,10 @@ bool outcome_is_final(struct coord *coord)
     }
     if (!lacks_shared_dir(coord))
         return nodes_count_up(coord) == 0 || reconcile_is_idle(coord);
-    if (nodes_count_up(coord) > 0 &&
-        (coord->replication.repairing ||
-         !context_is_due(coord, coord->job.ended_at_ms + SHARED_DIR_MS)))
+    uint64_t patience_ms =
+        path_is_in_bucket(coord->job.record.shared_dir) ? BUCKET_MS : SHARED_DIR_MS;
+    if (nodes_count_up(coord) > 0 && (coord->replication.repairing ||
+                                      !context_is_due(coord, coord->job.ended_at_ms + patience_ms)))
         return false;
     const struct inventory *shared_dir =
         copy_index_storage(coord, nodes_find(coord, coord->shared_dir.writer), STORAGE_SHARED);

@@ -108,9 +108,10 @@ class Lab:
         self.processes = []
         self.paceline = PACELINE
         self.near_coord = []  # What runs a command on the coordinator's host.
+        self.variables = {}
 
     def environment(self, settings):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PACELINE_", "AWS_"))}
         reports = f"log_path='{self.folder}/sanitizer'"
         return {
             **inherited,
@@ -121,6 +122,7 @@ class Lab:
             "TEST_DIR": str(self.folder),
             "ASAN_OPTIONS": reports,
             "UBSAN_OPTIONS": f"{reports}:print_stacktrace=1",
+            **self.variables,
             **{k if k.isupper() else f"TEST_{k.upper()}": str(v) for k, v in settings.items()},
         }
 
@@ -132,9 +134,8 @@ class Lab:
 
     def run(self, *flags, nodes=1, workers=1, program=(COUNTER,), **settings):
         layout = ["--nodes", nodes, "--workers-per-node", workers]
-        return self.start(
-            self.paceline, "run", "--dir", self.dir, *layout, *flags, "--", *program, **settings
-        )
+        words = [*self.near_coord, self.paceline, "run", "--dir", self.dir, *layout, *flags]
+        return self.start(*words, "--", *program, **settings)
 
     def coord(self, *flags, listen=None, **settings):
         listen = listen or f"{self.host}:0"
