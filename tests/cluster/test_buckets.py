@@ -170,3 +170,14 @@ def test_a_slow_upload_is_not_taken_for_a_hung_service(lab, bucket):
     bucket.set_rules()
     lab.finish(process)
     assert not lab.events("checkpoint_problem")
+
+
+@pytest.mark.full
+def test_a_steady_job_makes_less_than_a_request_a_second_however_many_files_it_has(lab, bucket):
+    run(lab, bucket, "--checkpoint-every", 2, "--keep", 50, nodes=4, hold="*:41")
+    lab.wait_status(lambda status: status["step"] == 41, "the hold")
+    wait_for(lambda: len(bucket.names()) >= 25, "several checkpoints in the bucket")
+    time.sleep(10)
+    before = len(bucket.requests())
+    time.sleep(60)
+    assert len(bucket.requests()) - before < 60
