@@ -452,8 +452,7 @@ static void on_worker_event(struct broker *broker, const struct broker_event *ev
     } else if (event->kind == ON_WORKER_FAILS_JOB) {
         on_program_failure(broker, worker, event->message->hello.failure);
     } else if (event->kind == ON_WORKER_MUST_FINISH) {
-        worker->process.must_finish = true;
-        heartbeat_soon(broker);
+        supervisor_on_must_finish(broker, worker);
     } else if (event->kind == ON_WORKER_EXITED) {
         on_worker_exit(broker, worker, event);
     } else if (event->role == CHANNEL_GROUP && event->kind == ON_WORKER_MESSAGE) {

@@ -103,10 +103,14 @@ static bool read_manifests(const struct options *options, struct own_job *own, s
         struct manifest manifest;
         if (!own->has_checkpoint && save_read_manifest(save, &manifest, arena))
             *own = (struct own_job){true, manifest.origin};
+        /* It may be a checkpoint of the new job, beside which no second copy may be made. */
+        EACH (copy, save, stored_copies)
+            if (copy->condition == COPY_UNREADABLE)
+                ok = FAIL(error, "%s", copy->flaw);
     }
     free_saves(saves);
     strings_clear(&names);
-    return ok;
+    return ok || own->has_checkpoint;
 }
 
 static const struct checkpoint *choose(const struct catalog_client *source,
@@ -196,6 +200,11 @@ static void clear_staging(struct disk *disk, const char *staging)
     disk->remove(disk, staging, &ignored);
 }
 
+static uint64_t new_run_id(void)
+{
+    return random_id() & ~(uint64_t)EXIT_SAVE_MARK;
+}
+
 /* The manifest has no description and no end: those are the other job's. */
 static bool write_copy(struct copying *copying, const char *storage, uint64_t run_id,
                        const char *place, struct error *error)
@@ -203,7 +212,7 @@ static bool write_copy(struct copying *copying, const char *storage, uint64_t ru
     struct disk *disk = &copying->source.disk;
     uint32_t shares = copying->checkpoint->files_count;
     copying->id = copying->checkpoint->id;
-    copying->id.run_id = run_id & ~(uint64_t)EXIT_SAVE_MARK;
+    copying->id.run_id = run_id;
     copying->folder = save_path(storage, copying->id);
     bool ok = disk->make_folder(disk, copying->folder.text, error);
     for (uint32_t share = 0; ok && share < shares; share++)
@@ -228,7 +237,7 @@ static bool copy_to_folder(struct copying *copying, const char *storage, const c
     uint32_t last = copying->checkpoint->files_count - 1;
     clear_staging(disk, staging.text);
     bool ok = folder_make(checkpoints.text, error) &&
-              write_copy(copying, staging.text, random_id(), place, error);
+              write_copy(copying, staging.text, new_run_id(), place, error);
     struct path folder = save_path(storage, copying->id);
     struct checkpoint copy = {copying->id, copying->files, last + 1};
     ok = ok &&
@@ -251,7 +260,7 @@ static bool copy_to_bucket(struct copying *copying, const char *storage, const c
     struct path note = path_format("%s/" STAGING_FOLDER, storage);
     struct save *saves = NULL;
     struct save *save;
-    uint64_t run_id = random_id();
+    uint64_t run_id = new_run_id();
     uint64_t size;
     bool ok =
         disk->size(disk, note.text, &size, error) &&
@@ -260,7 +269,8 @@ static bool copy_to_bucket(struct copying *copying, const char *storage, const c
              : disk->write(disk, note.text, &(struct iovec){&run_id, sizeof run_id}, 1, error)) &&
         saves_find(disk, storage, 0, &saves, error);
     DL_FOREACH (saves, save)
-        ok = ok && (!same_job(save->id.run_id, run_id) || save_remove(save, error));
+        ok =
+            ok && (save->id.run_id != run_id || !save_is_partial(save) || save_remove(save, error));
     free_saves(saves);
     return ok && write_copy(copying, storage, run_id, place, error) &&
            disk->remove(disk, note.text, error);

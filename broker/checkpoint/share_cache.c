@@ -41,7 +41,7 @@ void shares_clear(struct saves *saves)
         shares_close(&saves->read, saves->read);
 }
 
-/* NULL if no disk here has it. */
+/* NULL if it cannot be read from here. */
 static struct storage *choose_storage(struct broker *broker, struct share_id id)
 {
     struct storage *chosen = NULL;
@@ -50,7 +50,9 @@ static struct storage *choose_storage(struct broker *broker, struct share_id id)
         if (storage_copy(storage, id, NULL) != NULL &&
             (chosen == NULL || (chosen->problem != NULL && storage->problem == NULL)))
             chosen = storage;
-    return chosen;
+    bool downloads = chosen == NULL || chosen->problem != NULL;
+    return downloads && storage_can_download(broker, id) ? &broker->storages[STORAGE_SHARED]
+                                                         : chosen;
 }
 
 static bool make_room(struct saves *saves)
@@ -94,8 +96,13 @@ struct blob shares_read(struct broker *broker, struct share_id id, uint64_t has_
     struct storage *storage = share == NULL ? choose_storage(broker, id) : NULL;
     if (storage != NULL && storage_is_running(storage) && make_room(&broker->saves)) {
         shares_open(&broker->saves.read, id, (struct span){0});
-        storage_ask(broker, storage, &(struct message){MSG_READ, .read = id},
-                    storage_copy(storage, id, NULL)->file.size);
+        struct share_file file = storage->only_moves ? broker->plan->source.shares[id.share].file
+                                                     : storage_copy(storage, id, NULL)->file;
+        storage_ask(broker, storage,
+                    storage->only_moves
+                        ? &(struct message){MSG_DOWNLOAD_SHARE, .download_share = {id, file}}
+                        : &(struct message){MSG_READ, .read = id},
+                    file.size);
     }
     bool will_come =
         share != NULL || storage != NULL || storage_is_writing(&broker->storages[STORAGE_NODE], id);

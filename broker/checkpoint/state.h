@@ -9,6 +9,9 @@ struct open_share {
     struct share_id id;
     struct span data; /* Empty until it has been read. */
     uint64_t used_at_ms;
+    bool was_offered; /* It has been uploaded or left to the shared dir's writer. */
+    enum upload_state upload;
+    struct share_file uploaded;
     struct open_share *prev, *next;
 };
 
@@ -23,7 +26,8 @@ struct storage_request {
 /* One storage, which is the node's folder or the shared dir, and its checkpoint service. */
 struct storage {
     enum storage_kind kind;
-    char *path; /* The shared dir's path, while this node is its writer. */
+    char *path; /* The shared dir's path, while this node is its writer or it is in a bucket. */
+    bool only_moves; /* Another node is the writer, so this one only uploads and downloads. */
     uint64_t term;
     uint32_t pid;
     bool started, dying; /* Both stay set until the service's exit is known. */

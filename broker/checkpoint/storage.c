@@ -97,11 +97,12 @@ void storage_fail(struct broker *broker, struct storage *storage, enum message_t
     heartbeat_soon(broker);
 }
 
-/* A share is durable only once it has its manifest, so a successful write alone proves nothing. */
+/* A share is durable only once it has its manifest, so a successful write alone proves nothing. Nor
+ * does one share's download for another's. */
 void storage_recover(struct broker *broker, struct storage *storage, enum message_type with)
 {
-    if (storage->problem == NULL || with == MSG_SNAPSHOT ||
-        (with != MSG_WRITE_MANIFEST && with != storage->problem_with))
+    if (storage->problem == NULL || with == MSG_SNAPSHOT || with == MSG_DOWNLOAD_SHARE ||
+        (with != MSG_WRITE_MANIFEST && with != storage->problem_with && with != MSG_UPLOAD_SHARE))
         return;
     free(storage->problem);
     free(storage->last_told);
@@ -117,8 +118,11 @@ void storage_ask(struct broker *broker, struct storage *storage, const struct me
     ASSERT(storage_is_running(storage));
     struct storage_request *request = xcalloc(1, sizeof *request);
     *request = (struct storage_request){message->type, .bytes = bytes};
-    if (message->type == MSG_SNAPSHOT || message->type == MSG_READ)
+    if (message->type == MSG_SNAPSHOT || message->type == MSG_READ ||
+        message->type == MSG_UPLOAD_SHARE)
         request->id = message->snapshot;
+    if (message->type == MSG_ADOPT_SHARE || message->type == MSG_DOWNLOAD_SHARE)
+        request->id = message->adopt_share.id;
     if (storage->requests == NULL)
         storage->busy_since_ms = broker->now_ms;
     DL_APPEND(storage->requests, request);
@@ -143,7 +147,8 @@ bool storage_is_writing(const struct storage *storage, struct share_id id)
 {
     const struct storage_request *request;
     DL_FOREACH (storage->requests, request)
-        if (request->type == MSG_SNAPSHOT && shares_equal(request->id, id))
+        if ((request->type == MSG_SNAPSHOT || request->type == MSG_ADOPT_SHARE) &&
+            shares_equal(request->id, id))
             return true;
     return false;
 }
@@ -155,12 +160,33 @@ void storage_write(struct broker *broker, struct storage *storage, struct share_
                 data.size);
 }
 
+void storage_adopt(struct broker *broker, struct storage *storage, const struct copy_task *task)
+{
+    bool has_tree = false;
+    EACH (stored_copy, storage_inventory(storage), stored_copies)
+        has_tree |= stored_copy->condition == COPY_WRITTEN &&
+                    saves_equal(stored_copy->id.save, task->id.save);
+    if (has_tree)
+        storage_ask(broker, storage,
+                    &(struct message){MSG_ADOPT_SHARE, .adopt_share = {task->id, task->uploaded}},
+                    0);
+}
+
+bool storage_can_download(const struct broker *broker, struct share_id id)
+{
+    const struct storage *storage = &broker->storages[STORAGE_SHARED];
+    const struct source *source = &broker->plan->source;
+    return storage->only_moves && storage->problem == NULL && saves_equal(id.save, source->id) &&
+           id.shares == source->shares_count && id.share < id.shares &&
+           source->shares[id.share].is_in_bucket;
+}
+
 struct backlog storage_backlog(const struct storage *storage)
 {
     struct backlog backlog = {0};
     const struct storage_request *request;
     DL_FOREACH (storage->requests, request)
-        if (request->type == MSG_SNAPSHOT)
+        if (request->type == MSG_SNAPSHOT || request->type == MSG_UPLOAD_SHARE)
             backlog = (struct backlog){backlog.count + 1, backlog.bytes + request->bytes};
     return backlog;
 }
@@ -176,7 +202,8 @@ void storage_pass_on(struct broker *broker, const struct message *message)
     EACH (stored_copy, storage_inventory(storage), stored_copies)
         wanted |= stored_copy->condition == COPY_WRITTEN &&
                   saves_equal(stored_copy->id.save, message->manifest_info.checkpoint.id);
-    if (wanted && storage_is_running(storage) && count_requests(storage, message->type) == 0)
+    if (wanted && !storage->only_moves && storage_is_running(storage) &&
+        count_requests(storage, message->type) == 0)
         storage_ask(broker, storage, message, 0);
 }
 
@@ -189,12 +216,25 @@ static struct storage_request take_request(struct storage *storage)
     return request;
 }
 
+/* `reply` is NULL if the service has ended first. */
+static void end_request(struct broker *broker, const struct storage_request *request,
+                        const struct message *reply)
+{
+    struct open_share *share = shares_find(broker->saves.pending, request->id);
+    if (request->type == MSG_READ || request->type == MSG_DOWNLOAD_SHARE)
+        shares_on_read(broker, request->id, reply == NULL ? (struct span){0} : reply->data);
+    if (request->type != MSG_UPLOAD_SHARE || share == NULL)
+        return;
+    bool ok = reply != NULL && !text_is_set(reply->store_reply.error);
+    share->upload = ok ? UPLOAD_DONE : UPLOAD_NONE;
+    share->uploaded = ok ? reply->store_reply.file : (struct share_file){0};
+}
+
 static void on_reply(struct broker *broker, struct storage *storage, const struct message *message)
 {
     struct storage_request request = take_request(storage);
     storage->busy_since_ms = broker->now_ms;
-    if (request.type == MSG_READ)
-        shares_on_read(broker, request.id, message->data);
+    end_request(broker, &request, message);
     if (request.type == MSG_MARK) {
         broker->mark.seen_at_ms =
             broker->mark.look_at_ms - min_u64(broker->mark.look_at_ms, MARK_LOOK_MS);
@@ -213,7 +253,7 @@ static void on_reply(struct broker *broker, struct storage *storage, const struc
         return;
     }
     storage_recover(broker, storage, request.type);
-    if (request.type == MSG_WRITE_MANIFEST) {
+    if (request.type == MSG_WRITE_MANIFEST || request.type == MSG_UPLOAD_SHARE) {
         storage->deaths = 0;
         storage->hangs -= storage->hangs > 0;
     }
@@ -265,8 +305,7 @@ static void on_service_exit(struct broker *broker, struct storage *storage, cons
     }
     while (storage->requests != NULL) {
         struct storage_request request = take_request(storage);
-        if (request.type == MSG_READ)
-            shares_on_read(broker, request.id, (struct span){0});
+        end_request(broker, &request, NULL);
     }
     storage->pid = 0;
     storage->started = storage->dying = false;
@@ -302,13 +341,18 @@ static void clear(struct storage *storage)
 
 static void follow_shared_dir(struct broker *broker, struct storage *storage)
 {
-    const char *wanted =
-        text_is_set(broker->last_reply->shared_dir) ? broker->last_reply->shared_dir : "";
+    const struct heartbeat_reply *reply = broker->last_reply;
+    bool only_moves = !text_is_set(reply->shared_dir) && text_is_set(reply->bucket);
+    const char *wanted = only_moves                       ? reply->bucket
+                         : text_is_set(reply->shared_dir) ? reply->shared_dir
+                                                          : "";
     uint64_t term = broker->last_reply->shared_dir_term == 0 ? storage->term
                                                              : broker->last_reply->shared_dir_term;
     /* While this node was out of touch, another may have been the shared dir's writer. */
-    bool is_stale = term != storage->term && storage->path != NULL;
+    bool is_stale = (term != storage->term && storage->path != NULL && !only_moves) ||
+                    only_moves != storage->only_moves;
     storage->term = term;
+    storage->only_moves = only_moves;
     if (!is_stale && strcmp(wanted, storage->path == NULL ? "" : storage->path) == 0)
         return;
     end_service(broker, storage);
@@ -380,16 +424,39 @@ static void follow_mark(struct broker *broker, struct storage *storage)
     }
 }
 
+/* A share that cannot go at once is left to the writer, as are the frozen tensors, which it seldom
+ * lacks. */
+static void upload_new_shares(struct broker *broker, struct storage *storage)
+{
+    struct open_share *share;
+    DL_FOREACH (broker->saves.pending, share) {
+        if (!share->was_offered && storage->only_moves && !is_exit_save(share->id.save) &&
+            snapshot_frozen(share->data) == 0 && storage_may_write(broker, storage) &&
+            storage_backlog(storage).count < MAX_SHARES) {
+            share->upload = UPLOAD_UNDER_WAY;
+            storage_ask(
+                broker, storage,
+                &(struct message){MSG_UPLOAD_SHARE, .upload_share = share->id, .data = share->data},
+                share->data.size);
+        }
+        share->was_offered = true;
+    }
+}
+
 static void maintain(struct broker *broker, struct storage *storage)
 {
     const struct heartbeat_reply *reply = broker->last_reply;
+    if (storage->only_moves)
+        return;
     if (count_requests(storage, MSG_STAT_CHECK) == 0 &&
         (storage->verification != reply->verification ||
          broker_is_due(broker, storage->stat_check_at_ms))) {
         storage->verification = reply->verification;
         storage->stat_check_at_ms = broker->now_ms + stat_check_pause_ms(storage);
         storage_ask(broker, storage,
-                    &(struct message){MSG_STAT_CHECK, .stat_check = {reply->verification}}, 0);
+                    &(struct message){MSG_STAT_CHECK,
+                                      .stat_check = {reply->verification, reply->is_verifying}},
+                    0);
     }
     if ((reply->keep.saves_count > 0 || reply->keep.corrupt.plan != 0) &&
         storage->pruned_for != broker->saves.keep_digest &&
@@ -422,8 +489,10 @@ void storage_on_event(struct broker *broker, const struct broker_event *event)
 
 void storage_advance(struct broker *broker, struct storage *storage)
 {
-    if (storage->kind == STORAGE_SHARED)
+    if (storage->kind == STORAGE_SHARED) {
         follow_shared_dir(broker, storage);
+        upload_new_shares(broker, storage);
+    }
     if (!storage->started && (storage->kind == STORAGE_NODE || storage->path != NULL) &&
         broker_is_due(broker, storage->start_at_ms)) {
         storage->started = true;

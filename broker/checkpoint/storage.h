@@ -47,6 +47,13 @@ void storage_write(struct broker *broker, struct storage *storage, struct share_
                    struct span data);
 struct backlog storage_backlog(const struct storage *storage);
 
+/* For a task whose share its source has uploaded. */
+void storage_adopt(struct broker *broker, struct storage *storage, const struct copy_task *task);
+
+/* Whether the plan loads this share, and this node can get it from the bucket itself. After a
+ * failure it asks the writer instead, whose own reading tells the coordinator of any damage. */
+bool storage_can_download(const struct broker *broker, struct share_id id);
+
 /* Forwards the coordinator's WRITE_MANIFEST or ASK_MANIFEST. */
 void storage_pass_on(struct broker *broker, const struct message *message);
 

@@ -111,7 +111,8 @@ static struct inventory describe_storage(const struct broker *broker, enum stora
     DL_FOREACH (broker->saves.pending, share)
         if (kind == STORAGE_NODE)
             *APPEND(&inventory, stored_copies) =
-                (struct stored_copy){share->id, .condition = COPY_IN_MEMORY, .checked = true};
+                (struct stored_copy){share->id, share->uploaded, .condition = COPY_IN_MEMORY,
+                                     .checked = true, .upload = share->upload};
     return inventory;
 }
 
@@ -190,7 +191,8 @@ void heartbeat_send(struct broker *broker)
     struct inventory storages[STORAGE_KINDS] = {describe_storage(broker, STORAGE_NODE),
                                                 describe_storage(broker, STORAGE_SHARED)};
     heartbeat->storages = storages;
-    heartbeat->storages_count = 1 + (broker->storages[STORAGE_SHARED].path != NULL);
+    heartbeat->storages_count = 1 + (broker->storages[STORAGE_SHARED].path != NULL &&
+                                     !broker->storages[STORAGE_SHARED].only_moves);
     broker_tell_coord(broker, &message);
     free(storages[STORAGE_NODE].stored_copies);
     free(storages[STORAGE_SHARED].stored_copies);

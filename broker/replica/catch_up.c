@@ -187,7 +187,7 @@ static bool is_stored_here(const struct broker *broker, struct share_id id)
     const struct source_share *share = &broker->plan->source.shares[id.share];
     const struct storage *storage = &broker->storages[STORAGE_NODE];
     const struct stored_copy *own = storage_copy(storage, id, NULL);
-    return share->holder == broker->config.incarnation ||
+    return share->holder == broker->config.incarnation || storage_can_download(broker, id) ||
            (own != NULL && storage->problem == NULL && files_equal(own->file, share->file));
 }
 

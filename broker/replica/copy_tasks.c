@@ -20,7 +20,8 @@ static bool is_outstanding(struct broker *broker, const struct copy_task *task)
 {
     const struct storage *storage = &broker->storages[task->storage];
     bool flawed = false;
-    return storage_may_write(broker, storage) && storage_inventory(storage)->folders_count > 0 &&
+    return !storage->only_moves && storage_may_write(broker, storage) &&
+           storage_inventory(storage)->folders_count > 0 &&
            (storage_copy(storage, task->id, &flawed) == NULL || flawed) &&
            !storage_is_writing(storage, task->id);
 }
@@ -120,6 +121,10 @@ static void follow_transfer(struct broker *broker)
 /* Returns false if the task must be waited for before the next begins. */
 static bool begin_task(struct broker *broker, const struct copy_task *task)
 {
+    if (task->uploaded.size > 0) {
+        storage_adopt(broker, &broker->storages[task->storage], task);
+        return true;
+    }
     bool is_local = task->source == broker->config.incarnation ||
                     shares_in_memory(broker, task->id, has_frozen(broker, task)).buffer != NULL;
     if (!is_local) {

@@ -264,6 +264,12 @@ struct worker_exit supervisor_on_exit(struct broker *broker, struct worker *work
     return exit;
 }
 
+void supervisor_on_must_finish(struct broker *broker, struct worker *worker)
+{
+    worker->process.must_finish = true;
+    heartbeat_soon(broker);
+}
+
 void supervisor_begin_generation(struct worker *worker)
 {
     struct process *process = &worker->process;

@@ -9,6 +9,7 @@ void supervisor_init(struct broker *broker);
 void supervisor_clear(struct broker *broker);
 enum worker_state supervisor_state(const struct broker *broker, const struct worker *worker);
 void supervisor_on_start(struct broker *broker, struct worker *worker, uint32_t pid);
+void supervisor_on_must_finish(struct broker *broker, struct worker *worker);
 
 /* Decides whether the worker is restarted. Returns what the modes need to know of its exit. */
 struct worker_exit supervisor_on_exit(struct broker *broker, struct worker *worker,

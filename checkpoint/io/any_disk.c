@@ -105,8 +105,10 @@ bool bucket_check(const char *place, bool *is_refusal, struct error *error)
 {
     struct path probe = path_format("%s/.paceline-check-%016" PRIx64, place, random_id());
     struct strings names = {0};
+    char byte = 0;
     bool ok = s3_list(bucket(), place, &names, error) &&
-              s3_write(bucket(), probe.text, NULL, 0, error) &&
+              s3_write(bucket(), probe.text, &(struct iovec){&byte, 1}, 1, error) &&
+              s3_read(bucket(), probe.text, 0, &byte, 1, error) &&
               s3_remove(bucket(), probe.text, error);
     *is_refusal = s3_was_refused(bucket());
     strings_clear(&names);

@@ -7,7 +7,7 @@
 /* `on_wait` is called about once a second while a bucket is at work. It may be NULL. */
 struct disk disk_any(void (*on_wait)(void));
 
-/* Lists the place in a bucket, and writes and removes an empty object there. On failure,
+/* Lists the place in a bucket, and writes, reads and removes a small object there. On failure,
  * `is_refusal` says that the server has refused it, and was not merely out of reach. */
 bool bucket_check(const char *place, bool *is_refusal, struct error *error);
 

@@ -165,14 +165,15 @@ static bool is_ours(const char *name)
            share_file_parse(lasting.text, &(struct share_id){0});
 }
 
-void save_scan(struct save *save)
+bool save_scan(struct save *save)
 {
     struct arena *arena = or_abort(arena_new());
     struct strings names = {0};
     struct manifest manifest;
     struct error error;
     enum condition condition = read_manifest(save, &manifest, arena, &error);
-    if (!save->disk->list(save->disk, save->path, &names, &error)) {
+    bool is_listed = save->disk->list(save->disk, save->path, &names, &error);
+    if (!is_listed) {
         add_flaw(save, error.text);
         condition = COPY_UNREADABLE;
     }
@@ -198,6 +199,25 @@ void save_scan(struct save *save)
     }
     strings_clear(&names);
     arena_free(arena);
+    return is_listed;
+}
+
+/* A folder that cannot be listed would look empty, and the job would go on without it. */
+bool saves_add(struct disk *disk, const char *storage_folder, uint32_t folder, struct save_id id,
+               struct save **list, struct error *error)
+{
+    struct save *save;
+    DL_FOREACH (*list, save)
+        if (save->folder == folder && saves_equal(save->id, id))
+            return true;
+    save = save_new(disk, storage_folder, folder, id);
+    if (save_scan(save)) {
+        DL_APPEND(*list, save);
+        return true;
+    }
+    error_set(error, "%s", save->new_flaws.items[0]);
+    save_free(save);
+    return false;
 }
 
 bool saves_find(struct disk *disk, const char *storage_folder, uint32_t folder, struct save **list,
@@ -208,17 +228,8 @@ bool saves_find(struct disk *disk, const char *storage_folder, uint32_t folder, 
         disk->list(disk, path_format("%s/" CHECKPOINTS_FOLDER, storage_folder).text, &names, error);
     EACH (name, &names, items) {
         struct save_id id;
-        struct save *save;
-        if (!save_folder_parse(*name, &id))
-            continue;
-        DL_FOREACH (*list, save)
-            if (save->folder == folder && saves_equal(save->id, id))
-                break;
-        if (save != NULL)
-            continue;
-        save = save_new(disk, storage_folder, folder, id);
-        save_scan(save);
-        DL_APPEND(*list, save);
+        if (save_folder_parse(*name, &id))
+            ok &= saves_add(disk, storage_folder, folder, id, list, error);
     }
     strings_clear(&names);
     return ok;
@@ -272,15 +283,22 @@ bool save_write(struct save *save, struct share_id id, const struct snapshot *sn
         save->arena = *arena;
         *arena = NULL;
     }
+    save_adopt(save, id, file);
+    return true;
+}
+
+void save_adopt(struct save *save, struct share_id id, struct share_file file)
+{
+    if (save->arena == NULL)
+        return;
     struct stored_copy *stored_copy = find_or_add(save, id);
     free((char *)stored_copy->flaw);
     *stored_copy = (struct stored_copy){id,
                                         file,
-                                        tree_layout_digest(&snapshot->tree),
+                                        tree_layout_digest(&save->state.tree),
                                         COPY_WRITTEN,
                                         .checked = true,
                                         .folder = save->folder};
-    return true;
 }
 
 bool save_write_manifest(struct save *save, const struct manifest_info *manifest_info,

@@ -30,12 +30,17 @@ struct save *save_new(struct disk *disk, const char *storage_folder, uint32_t fo
                       struct save_id id);
 void save_free(struct save *save);
 
+/* Scans that save's folder and appends it, unless `list` has it. */
+bool saves_add(struct disk *disk, const char *storage_folder, uint32_t folder, struct save_id id,
+               struct save **list, struct error *error);
+
 /* Scans a storage folder, and appends the saves that `list` lacks. */
 bool saves_find(struct disk *disk, const char *storage_folder, uint32_t folder, struct save **list,
                 struct error *error);
 
-/* Rebuilds the list of copies from the manifest and the files' sizes. */
-void save_scan(struct save *save);
+/* Rebuilds the list of copies from the manifest and the files' sizes. False if the folder cannot be
+ * listed. */
+bool save_scan(struct save *save);
 
 /* Checks that the known files are still there. */
 void save_stat_check(struct save *save);
@@ -62,6 +67,10 @@ void save_share_flaw(struct save *save, const struct stored_copy *flawed);
  * snapshot that omits its frozen tensors, `same` is another save's copy of those. */
 bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,
                 const struct stored_copy *same, struct arena **arena, struct error *error);
+
+/* Counts a share that another node has written here. That needs the state's tree, so it does
+ * nothing unless this save has a written share of its own. */
+void save_adopt(struct save *save, struct share_id id, struct share_file file);
 
 /* Makes the written shares durable by writing the manifest. On failure they count as never
  * written. */

@@ -6,6 +6,7 @@
 
 #include "checkpoint/store/mark.h"
 #include "checkpoint/store/save.h"
+#include "checkpoint/store/single_share.h"
 #include "common/util/xalloc.h"
 
 /* A save that never completes is pruned by the next that does. Until then, these limit the saves
@@ -113,18 +114,19 @@ static bool scan(struct store *store, struct error *error)
 
 /* Only a request to verify looks for new files, because a folder that is being restored would look
  * damaged. */
-static bool stat_check(struct store *store, uint64_t verification, struct error *error)
+static bool stat_check(struct store *store, struct stat_check request, struct error *error)
 {
+    uint64_t verification = request.verification;
     bool anew = verification != store->inventory.verification;
     struct save *save;
     DL_FOREACH (store->saves, save)
-        (anew ? save_scan : save_stat_check)(save);
+        anew ? (void)save_scan(save) : save_stat_check(save);
     store->inventory.verification = verification;
     bool ok = (store->inventory.scanned && !anew) || scan(store, error);
     /* Each new writer would download all that a bucket holds, so that is done only on request. */
     DL_FOREACH (store->saves, save)
         EACH (stored_copy, save, stored_copies)
-            stored_copy->checked |= verification == 0 && path_is_in_bucket(save->path);
+            stored_copy->checked |= !request.is_awaited && path_is_in_bucket(save->path);
     return ok;
 }
 
@@ -232,6 +234,22 @@ static void prune(struct store *store)
         prune_frozen(store, i);
 }
 
+/* Other nodes may have uploaded shares of a save that was given up before any came here. */
+static void find_obsolete(struct store *store)
+{
+    const char *folder = store->inventory.folders->path;
+    struct strings names = {0};
+    struct error ignored;
+    store->disk->list(store->disk, path_format("%s/" CHECKPOINTS_FOLDER, folder).text, &names,
+                      &ignored);
+    EACH (name, &names, items) {
+        struct save_id id;
+        if (save_folder_parse(*name, &id) && is_obsolete(&store->keep, id))
+            saves_add(store->disk, folder, 0, id, &store->saves, &ignored);
+    }
+    strings_clear(&names);
+}
+
 static void take_keep(struct store *store, const struct keep *keep)
 {
     free(store->keep.saves);
@@ -240,6 +258,8 @@ static void take_keep(struct store *store, const struct keep *keep)
     store->keep.saves = xmemdup(keep->saves, keep->saves_count, sizeof *keep->saves);
     store->keep.previous_runs =
         xmemdup(keep->previous_runs, keep->previous_runs_count, sizeof *keep->previous_runs);
+    if (path_is_in_bucket(store->inventory.folders->path))
+        find_obsolete(store);
     prune(store);
 }
 
@@ -302,6 +322,39 @@ static const struct stored_copy *find_same(struct store *store, const struct sav
     return NULL;
 }
 
+static bool open_share(const struct message *request, struct share_id id, struct snapshot *snapshot,
+                       struct arena *arena, struct error *error)
+{
+    if (request->unmapped != NULL)
+        return FAIL(error, "%s", request->unmapped);
+    if (!snapshot_open(request->data, snapshot, arena, error))
+        return false;
+    struct snapshot asked = *snapshot;
+    return (share_id_is_valid(id) &&
+            snapshot_choose_share(&asked, id.share, id.shares) == (snapshot->frozen != 0) &&
+            snapshot->begin == asked.begin && snapshot->end == asked.end) ||
+           FAIL(error, "a worker copied another share than the one asked of it");
+}
+
+static bool upload(struct store *store, const struct message *request, struct share_file *file,
+                   struct arena *arena, struct error *error)
+{
+    struct snapshot snapshot;
+    return open_share(request, request->upload_share, &snapshot, arena, error) &&
+           (snapshot.frozen == 0 || FAIL(error, "only the writer may write frozen tensors")) &&
+           single_share_write(store->disk, store->inventory.folders->path, request->upload_share,
+                              &snapshot, file, error);
+}
+
+static void adopt(struct store *store, const struct stored_copy *uploaded)
+{
+    struct save *save;
+    DL_FOREACH (store->saves, save)
+        if (save->folder == 0 && saves_equal(save->id, uploaded->id.save) &&
+            share_id_is_valid(uploaded->id) && uploaded->file.frozen == 0)
+            save_adopt(save, uploaded->id, uploaded->file);
+}
+
 static bool write_share(struct store *store, const struct message *request, struct arena **arena,
                         struct error *error)
 {
@@ -309,15 +362,8 @@ static bool write_share(struct store *store, const struct message *request, stru
     struct snapshot snapshot;
     if (is_obsolete(&store->keep, id.save))
         return true;
-    if (request->unmapped != NULL)
-        return FAIL(error, "%s", request->unmapped);
-    if (!snapshot_open(request->data, &snapshot, *arena, error))
+    if (!open_share(request, id, &snapshot, *arena, error))
         return false;
-    struct snapshot asked = snapshot;
-    if (!share_id_is_valid(id) ||
-        snapshot_choose_share(&asked, id.share, id.shares) != (snapshot.frozen != 0) ||
-        snapshot.begin != asked.begin || snapshot.end != asked.end)
-        return FAIL(error, "a worker copied another share than the one asked of it");
     struct save *save = choose_folder(store, id);
     const struct stored_copy *same =
         snapshot.omits_frozen ? find_same(store, save, snapshot.frozen) : NULL;
@@ -380,10 +426,17 @@ void store_handle(struct store *store, const struct message *request)
     bool ok = true;
     if (request->type == MSG_SNAPSHOT)
         ok = write_share(store, request, &arena, &error);
+    if (request->type == MSG_UPLOAD_SHARE)
+        ok = upload(store, request, &reply.store_reply.file, arena, &error);
+    if (request->type == MSG_ADOPT_SHARE)
+        adopt(store, &request->adopt_share);
+    if (request->type == MSG_DOWNLOAD_SHARE)
+        ok = single_share_read(store->disk, store->inventory.folders->path,
+                               &request->download_share, store->pool, &reply.data, &error);
     if (request->type == MSG_WRITE_MANIFEST)
         ok = write_manifests(store, &request->manifest_info, &error);
     if (request->type == MSG_STAT_CHECK)
-        ok = stat_check(store, request->stat_check.verification, &error);
+        ok = stat_check(store, request->stat_check, &error);
     if (request->type == MSG_READ)
         read_share(store, request->read, &reply.data);
     if (request->type == MSG_PRUNE)

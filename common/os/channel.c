@@ -291,8 +291,8 @@ static bool attach(struct channel *channel, const struct frame *frame, size_t wh
         /* The receiver can do without a copy of the state, and must outlive the lack of one. */
         message->unmapped = "a process cannot map a copy of the state; raise its limits on "
                             "memory (`ulimit -v`) and open files";
-        return message->type == MSG_SNAPSHOT || message->type == MSG_DONATION ||
-               message->type == MSG_STORE_REPLY;
+        return message->type == MSG_SNAPSHOT || message->type == MSG_UPLOAD_SHARE ||
+               message->type == MSG_DONATION || message->type == MSG_STORE_REPLY;
     }
     span.buffer = loan->buffer;
     if (span.offset > span.buffer->size || span.size > span.buffer->size - span.offset)

@@ -3,6 +3,7 @@
 #include <string.h>
 
 const char *const storage_kind_names[] = {"node", "volume", NULL};
+static const char *const upload_names[] = {"none", "under way", "done", NULL};
 const char *const shared_dir_visibility_names[] = {"unknown", "hung",   "failed",
                                                    "alone",   "shared", NULL};
 static const char *const condition_names[] = {"in memory", "written", "durable", "unreadable",
@@ -31,7 +32,7 @@ SCHEMA(checkpoint, STRUCT(id, save_id, "id"), LIST(files, share_file, "files"),
 #define SELF struct stored_copy
 SCHEMA(stored_copy, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout),
        ENUM(condition, condition_names), PLAIN(checked), PLAIN(folder), PLAIN(flaw),
-       ENUM(ends, end_cause_names), STRUCT(first_start, first_start));
+       ENUM(ends, end_cause_names), STRUCT(first_start, first_start), ENUM(upload, upload_names));
 #undef SELF
 #define SELF struct storage_folder
 SCHEMA(storage_folder, PLAIN(path));
@@ -41,7 +42,8 @@ SCHEMA(inventory, LIST(folders, storage_folder), LIST(stored_copies, stored_copy
        STRUCT(partial, save_id), PLAIN(scanned), HEX(verification), PLAIN(problem));
 #undef SELF
 #define SELF struct copy_task
-SCHEMA(copy_task, STRUCT(id, share_id), HEX(source), ENUM(storage, storage_kind_names));
+SCHEMA(copy_task, STRUCT(id, share_id), HEX(source), ENUM(storage, storage_kind_names),
+       STRUCT(uploaded, share_file));
 #undef SELF
 #define SELF struct keep
 SCHEMA(keep, LIST(saves, save_id), HEX(run_id), LIST(previous_runs, id),

@@ -131,10 +131,14 @@ enum condition {
     COPY_DAMAGED,
 };
 
+/* With a bucket as the shared dir, each node uploads its workers' shares itself. The writer of the
+ * shared dir then adopts them, and writes the manifest. */
+enum upload_state { UPLOAD_NONE, UPLOAD_UNDER_WAY, UPLOAD_DONE };
+
 /* One copy of a share. */
 struct stored_copy {
     struct share_id id;
-    struct share_file file; /* Not set while the copy is only in memory. */
+    struct share_file file; /* Of a copy in memory, only that of its upload is set. */
     uint64_t layout;        /* tree_layout_digest() of its state. */
     enum condition condition;
     bool checked;        /* It has been written or read whole since the last request to verify. */
@@ -142,6 +146,7 @@ struct stored_copy {
     const char *flaw;    /* Names the file, if the copy is not usable. */
     enum end_cause ends; /* How its manifest says that the job ended with this state. */
     struct first_start first_start; /* As in its manifest's spec. */
+    enum upload_state upload;       /* Of a copy in memory. */
 };
 
 static inline bool stored_copy_is_usable(const struct stored_copy *stored_copy)
@@ -175,6 +180,7 @@ struct copy_task {
     struct share_id id;
     uint64_t source; /* The incarnation to fetch from, which may be the node's own. */
     enum storage_kind storage;
+    struct share_file uploaded; /* If it has a size, the source has put this file there already. */
 };
 
 /* The retention rule: what a storage must not prune. */
@@ -243,8 +249,8 @@ struct catalog {
 };
 
 extern const char *const storage_kind_names[], *const shared_dir_visibility_names[];
-extern const struct schema id_schema, save_id_schema, share_id_schema, share_file_schema,
-    checkpoint_schema, inventory_schema, copy_task_schema, keep_schema, manifest_info_schema,
-    catalog_schema, shared_dir_mark_schema;
+extern const struct schema id_schema, stored_copy_schema, save_id_schema, share_id_schema,
+    share_file_schema, checkpoint_schema, inventory_schema, copy_task_schema, keep_schema,
+    manifest_info_schema, catalog_schema, shared_dir_mark_schema;
 
 #endif

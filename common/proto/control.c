@@ -139,11 +139,11 @@ SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(ev
        STRUCT(generation, generation_facts), STRUCT(rank_table, rank_table), PLAIN(patience_ms),
        PLAIN(hang_timeout_ms), PLAIN(async), PLAIN(may_merge), PLAIN(wire_bf16), PLAIN(nccl_bf16),
        PLAIN(staleness), STRUCT(keep, keep), LIST(copy_tasks, copy_task), PLAIN(shared_dir),
-       HEX(shared_dir_term), HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken),
-       PLAIN(full), PLAIN(head), HEX(archive), PLAIN(saver_step), HEX(rejected_job_id),
-       HEX(coordinator), PLAIN(resumed_from), STRUCT(mark, shared_dir_mark), PLAIN(has_settings),
-       PLAIN(led_elsewhere), PLAIN(save_is_near), STRUCT(origin, origin),
-       STRUCT(beginning, job_beginning));
+       PLAIN(bucket), HEX(shared_dir_term), HEX(verification), PLAIN(is_verifying), PLAIN(drain),
+       PLAIN(dismissed), PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive),
+       PLAIN(saver_step), HEX(rejected_job_id), HEX(coordinator), PLAIN(resumed_from),
+       STRUCT(mark, shared_dir_mark), PLAIN(has_settings), PLAIN(led_elsewhere),
+       PLAIN(save_is_near), STRUCT(origin, origin), STRUCT(beginning, job_beginning));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(digest), PLAIN(reason));
@@ -157,7 +157,7 @@ SCHEMA(plan_node, PLAIN(name), PLAIN(address), HEX(incarnation), HEX(token), PLA
        PLAIN(has_state), PLAIN(excluded), LIST(workers, plan_worker), STRUCT(shard, plan_shard));
 #undef SELF
 #define SELF struct source_share
-SCHEMA(source_share, STRUCT(file, share_file), HEX(holder));
+SCHEMA(source_share, STRUCT(file, share_file), HEX(holder), PLAIN(is_in_bucket));
 #undef SELF
 #define SELF struct source
 SCHEMA(source, STRUCT(id, save_id), LIST(shares, source_share));

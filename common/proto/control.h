@@ -341,8 +341,10 @@ struct heartbeat_reply {
     struct copy_task *copy_tasks; /* Most urgent first. */
     uint32_t copy_tasks_count;
     const char *shared_dir;   /* Its path, sent only to the node that is to be its writer. */
+    const char *bucket;       /* The same for every node, if it is in a bucket. */
     uint64_t shared_dir_term; /* Changes whenever a writer is chosen. 0 until then. */
     uint64_t verification;    /* Every copy is checked again when this changes. */
+    bool is_verifying;        /* A client waits for that. */
     bool drain, dismissed;
     bool name_taken, full;
     uint64_t rejected_job_id;    /* The heartbeat's job id, if that is not the coordinator's. */
@@ -389,7 +391,8 @@ struct plan_node {
 
 struct source_share {
     struct share_file file;
-    uint64_t holder; /* An incarnation, or 0. */
+    uint64_t holder;   /* An incarnation, or 0. */
+    bool is_in_bucket; /* The only copy is there, so each node downloads it itself. */
 };
 
 /* The checkpoint to load, when the plan's base is one. */

@@ -104,10 +104,10 @@ SCHEMA(fragment, PLAIN(ticket), ENUM(status, fragment_status_names), STRUCT(vers
        PLAIN(attempt), PLAIN(problem));
 #undef SELF
 #define SELF struct store_reply
-SCHEMA(store_reply, PLAIN(error), PLAIN(sees_others));
+SCHEMA(store_reply, PLAIN(error), PLAIN(sees_others), STRUCT(file, share_file));
 #undef SELF
 #define SELF struct stat_check
-SCHEMA(stat_check, HEX(verification));
+SCHEMA(stat_check, HEX(verification), PLAIN(is_awaited));
 #undef SELF
 #define SELF struct ask_manifest
 SCHEMA(ask_manifest, ENUM(storage, storage_kind_names), STRUCT(id, save_id));

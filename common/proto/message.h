@@ -251,13 +251,15 @@ struct fragment {
 /* Every request to a checkpoint service gets one of these, after the service's inventory. */
 struct store_reply {
     const char *error;
-    bool sees_others; /* For a MARK. */
+    bool sees_others;       /* For a MARK. */
+    struct share_file file; /* For an UPLOAD_SHARE. */
 };
 
 /* Asks a checkpoint service whether its files are still there. With a new `verification`, no copy
  * counts as checked any more. */
 struct stat_check {
     uint64_t verification;
+    bool is_awaited; /* A client is still waiting for that verification. */
 };
 
 /* What a node knows of its job, for a coordinator whose database does not. */
@@ -388,6 +390,9 @@ struct empty {
     X(CREDIT, credit, empty)                                                                       \
     /* Broker and checkpoint service. The coordinator may ask for a manifest too. */               \
     X(READ, read, share_id)                                                                        \
+    X(UPLOAD_SHARE, upload_share, share_id)                                                        \
+    X(ADOPT_SHARE, adopt_share, stored_copy)                                                       \
+    X(DOWNLOAD_SHARE, download_share, stored_copy)                                                 \
     X(PRUNE, prune, keep)                                                                          \
     X(STAT_CHECK, stat_check, stat_check)                                                          \
     X(SCRUB, scrub, empty)                                                                         \

@@ -170,7 +170,7 @@ static bool start_call(struct s3 *s3, struct s3_call *call, struct error *error)
     http_response_clear(&call->response);
     http_start(s3->http,
                &(struct http_request){call->method, url, &headers, call->body, call->into,
-                                      bundle == NULL ? NULL : bundle_path.text},
+                                      bundle == NULL ? NULL : bundle_path.text, call->may_be_quiet},
                &call->response);
     call->attempts++;
     call->start_at_ms = NEVER;

@@ -18,6 +18,7 @@ struct s3_call {
     struct body body;
     struct iovec into;
     const char *expected; /* The code of an error that is an answer, such as "NoSuchKey". */
+    bool may_be_quiet;    /* As in struct http_request. */
     struct http_response response;
     /* The client's own. */
     unsigned attempts;

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "common/os/clock.h"
 #include "common/os/folder.h"
 #include "common/s3/credential_process.h"
 #include "common/s3/xml.h"
@@ -15,7 +16,7 @@
 #define INSTANCE_URL "http://169.254.169.254"
 #define MOST_TOKEN_BYTES (64 * KIB)
 
-enum { MOST_ROLES = 8 };
+enum { MOST_ROLES = 8, MOST_ATTEMPTS = 4, FIRST_PAUSE_MS = 200 };
 
 struct search {
     const struct profiles *profiles;
@@ -122,6 +123,24 @@ static struct strbuf describe(const struct http_response *response)
     return text;
 }
 
+/* A machine outside AWS has no service of its own, so silence from one is final. */
+static struct http_response ask(const struct search *search, const struct http_request *request)
+{
+    for (unsigned attempt = 1;; attempt++) {
+        struct http_response response = http_ask(search->http, request);
+        bool is_passing = response.failure != HTTP_ANSWERED
+                              ? response.failure == HTTP_NO_ANSWER && !request->is_near
+                              : response.status == 429 || response.status >= 500 ||
+                                    strstr(response.text, "<Code>Throttling") != NULL ||
+                                    strstr(response.text, "<Code>IDPCommunicationError") != NULL;
+        if (!is_passing || attempt == MOST_ATTEMPTS)
+            return response;
+        http_response_clear(&response);
+        http_await(search->http,
+                   clock_now_ms() + random_id() % ((uint64_t)FIRST_PAUSE_MS << attempt));
+    }
+}
+
 /* Roles */
 
 static void add_field(char **form, const char *name, const char *value)
@@ -190,9 +209,8 @@ static bool assume_role(const struct search *search, const char *profile, const 
     const char *bundle = profiles_setting(profiles, "AWS_CA_BUNDLE", "ca_bundle");
     struct path bundle_path = profiles_path(bundle == NULL ? "" : bundle);
     struct http_response response =
-        http_ask(search->http,
-                 &(struct http_request){"POST", url.text, &headers, body,
-                                        .ca_bundle = bundle == NULL ? NULL : bundle_path.text});
+        ask(search, &(struct http_request){"POST", url.text, &headers, body,
+                                           .ca_bundle = bundle == NULL ? NULL : bundle_path.text});
     bool ok = take_role(search, action, role, web_token, &response);
     http_response_clear(&response);
     strings_clear(&headers);
@@ -248,8 +266,8 @@ static bool from_container(const struct search *search)
     struct strings headers = {0};
     if (token != NULL)
         strings_add(&headers, "Authorization: %s", token);
-    struct http_response response = http_ask(
-        search->http, &(struct http_request){"GET", url.text, &headers, .is_near = !parts.is_tls});
+    struct http_response response =
+        ask(search, &(struct http_request){"GET", url.text, &headers, .is_near = !parts.is_tls});
     bool ok = http_is_success(&response)
                   ? take_json(search, "the container's agent", response.text)
                   : FAIL(search->error,
@@ -261,23 +279,22 @@ static bool from_container(const struct search *search)
     return ok;
 }
 
-/* Returns the answer's text or NULL. `is_there` says whether anything has answered. */
+/* Returns the answer's text or NULL. */
 static char *ask_instance(const struct search *search, const char *method, const char *path,
-                          const char *header, bool *is_there)
+                          const char *header)
 {
     const char *given = profiles_setting(search->profiles, "AWS_EC2_METADATA_SERVICE_ENDPOINT",
                                          "ec2_metadata_service_endpoint");
     struct url_parts base;
-    if (!(*is_there = http_split_url(given != NULL ? given : INSTANCE_URL, &base)))
+    if (!http_split_url(given != NULL ? given : INSTANCE_URL, &base))
         return NULL;
     struct path url = path_format("http%s://%s%s/latest/%s", base.is_tls ? "s" : "",
                                   base.authority.text, base.path.text, path);
     struct strings headers = {0};
     strings_add(&headers, "%s", header);
     struct http_response response =
-        http_ask(search->http, &(struct http_request){method, url.text, &headers, .is_near = true});
+        ask(search, &(struct http_request){method, url.text, &headers, .is_near = true});
     char *text = http_is_success(&response) ? xformat("%s", response.text) : NULL;
-    *is_there = response.failure == HTTP_ANSWERED;
     http_response_clear(&response);
     strings_clear(&headers);
     return text;
@@ -286,18 +303,19 @@ static char *ask_instance(const struct search *search, const char *method, const
 static bool from_instance(const struct search *search)
 {
     const char *disabled = aws_variable("AWS_EC2_METADATA_DISABLED");
-    bool is_there = disabled == NULL || strcasecmp(disabled, "true") != 0;
-    char *answer = is_there ? ask_instance(search, "PUT", "api/token",
-                                           "x-aws-ec2-metadata-token-ttl-seconds: 60", &is_there)
-                            : NULL;
-    /* libcurl leaves out a header without a value, as a service without tokens wants it. */
+    bool is_allowed = disabled == NULL || strcasecmp(disabled, "true") != 0;
+    char *answer = is_allowed ? ask_instance(search, "PUT", "api/token",
+                                             "x-aws-ec2-metadata-token-ttl-seconds: 60")
+                              : NULL;
+    /* A container may be too many hops away for a token, and may do without. libcurl leaves out a
+     * header that has no value. */
     char *token = clean_copy(answer);
     char *header = xformat("x-aws-ec2-metadata-token:%s%s", token ? " " : "", token ? token : "");
     struct path path = path_format("meta-data/iam/security-credentials/");
-    char *roles = is_there ? ask_instance(search, "GET", path.text, header, &is_there) : NULL;
+    char *roles = is_allowed ? ask_instance(search, "GET", path.text, header) : NULL;
     if (roles != NULL)
         path = path_format("%s%.*s", path.text, (int)strcspn(roles, "\r\n"), roles);
-    char *keys = roles == NULL ? NULL : ask_instance(search, "GET", path.text, header, &is_there);
+    char *keys = roles == NULL ? NULL : ask_instance(search, "GET", path.text, header);
     bool ok = keys != NULL
                   ? take_json(search, "the instance's role", keys)
                   : FAIL(search->error,

@@ -12,6 +12,10 @@ enum {
     CONNECT_SECONDS = 10,
     STALL_SECONDS = 20,
     NEAR_SECONDS = 2,
+    QUIET_SECONDS = 600,
+    /* A request may take this long, and more for its size. */
+    LEAST_SECONDS = 60,
+    SLOWEST_BYTES_PER_SECOND = 16000,
     WAIT_REPORT_MS = 1000,
     MOST_HEADERS = 200,
 };
@@ -162,7 +166,10 @@ void http_start(struct http *http, const struct http_request *request,
     curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, transfer->cause);
     curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
-    curl_easy_setopt(easy, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    uint64_t seconds =
+        LEAST_SECONDS + (request->body.size + request->into.iov_len) / SLOWEST_BYTES_PER_SECOND;
+    curl_easy_setopt(easy, CURLOPT_TIMEOUT, request->may_be_quiet ? QUIET_SECONDS : (long)seconds);
+    curl_easy_setopt(easy, CURLOPT_LOW_SPEED_LIMIT, request->may_be_quiet ? 0L : 1L);
     curl_easy_setopt(easy, CURLOPT_LOW_SPEED_TIME, (long)STALL_SECONDS);
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, (long)BUFFER_BYTES);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, take_body);

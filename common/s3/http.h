@@ -22,6 +22,7 @@ struct http_request {
     struct body body;
     struct iovec into;     /* Takes the body of a success. Without it, that is kept as text. */
     const char *ca_bundle; /* NULL for the system's certificates. */
+    bool may_be_quiet;     /* The server may work for minutes before it answers. */
     bool is_near;          /* It goes to this machine's own services: no proxy, and no patience. */
 };
 

@@ -35,9 +35,7 @@ static json_t *ask(struct s3 *s3, struct s3_call call, const char *root, struct 
     bool ok = s3_run(s3, &call, 1, error);
     json_t *document = ok ? xml_parse(call.response.text) : NULL;
     json_t *element = json_incref(xml_child(document, root));
-    if (ok && !http_is_success(&call.response))
-        element = or_abort(json_object());
-    else if (ok && element == NULL)
+    if (ok && element == NULL)
         error_set(error, "the answer is not that of an S3 server; check AWS_ENDPOINT_URL");
     json_decref(document);
     s3_call_clear(&call);
@@ -110,10 +108,17 @@ bool s3_list(struct s3 *s3, const char *folder, struct strings *names, struct er
     struct strings keys = {0};
     size_t length = strlen(s3_key(prefix.text));
     bool ok = list_keys(s3, prefix.text, &keys, error) || failed("list", folder, error);
-    /* Some tools make an empty object that stands for the folder itself. */
-    EACH (key, &keys, items)
-        if (strncmp(*key, s3_key(prefix.text), length) == 0 && strcspn(*key + length, "/") > 0)
+    EACH (key, &keys, items) {
+        /* To skip it would make a job's checkpoints look absent. */
+        ok = ok && (strncmp(*key, s3_key(prefix.text), length) == 0 ||
+                    FAIL(error,
+                         "the server garbles the keys below %s; choose a prefix of only "
+                         "letters, digits, '-' and '/'",
+                         folder));
+        /* Some tools make an empty object that stands for the folder itself. */
+        if (ok && strcspn(*key + length, "/") > 0)
             strings_add(names, "%.*s", (int)strcspn(*key + length, "/"), *key + length);
+    }
     strings_clear(&keys);
     return ok;
 }
@@ -131,13 +136,12 @@ bool s3_list_uploads(struct s3 *s3, const char *prefix, struct strings *uploads,
         if (pages > 0)
             query = with_field(query, "upload-id-marker", xml_text(page, "NextUploadIdMarker"));
         json_decref(page);
-        page = ask(s3,
-                   (struct s3_call){"GET", bucket.text, with_field(query, "uploads", ""),
-                                    .expected = " AccessDenied NotImplemented "},
+        page = ask(s3, (struct s3_call){"GET", bucket.text, with_field(query, "uploads", "")},
                    "ListMultipartUploadsResult", error);
         if (page == NULL || pages == MOST_PAGES) {
             json_decref(page);
-            return (pages == MOST_PAGES && too_many_pages(error)) || failed("list", prefix, error);
+            return (pages == MOST_PAGES ? too_many_pages(error) : s3_was_refused(s3)) ||
+                   failed("list", prefix, error);
         }
         EACH_CHILD (item, page, "Upload") {
             const char *key = xml_text(item, "Key");
@@ -186,11 +190,18 @@ static bool complete_upload(struct s3 *s3, const char *id, const struct s3_call 
     struct body body = {pieces};
     for (uint32_t i = 0; i < lines.items_count; body.size += pieces[i++].iov_len)
         pieces[i] = (struct iovec){lines.items[i], strlen(lines.items[i])};
-    json_t *answer = ask(
-        s3, (struct s3_call){"POST", parts->path, with_field(NULL, "uploadId", id), .body = body},
-        "CompleteMultipartUploadResult", error);
-    bool ok = answer != NULL;
-    json_decref(answer);
+    struct s3_call call = {"POST", parts->path, with_field(NULL, "uploadId", id), .body = body,
+                           .may_be_quiet = true};
+    uint64_t size;
+    struct error ignored;
+    bool ok = s3_run(s3, &call, 1, error) &&
+              (strstr(call.response.text, "</CompleteMultipartUploadResult>") != NULL ||
+               FAIL(error, "the server has not confirmed the upload; check the network"));
+    /* An earlier attempt has done it, and its answer was lost. */
+    if (call.attempts > 1 && call.response.status == 404)
+        ok = s3_size(s3, parts->path, &size, &ignored) &&
+             size == parts[count - 1].body.offset + parts[count - 1].body.size;
+    s3_call_clear(&call);
     free(pieces);
     strings_clear(&lines);
     return ok;
@@ -211,6 +222,8 @@ static bool write_in_parts(struct s3 *s3, const char *path, struct body whole, s
             "PUT", path, with_field(xformat("partNumber=%zu", i + 1), "uploadId", id),
             .body = {whole.parts, i * part, min_u64(part, whole.size - i * part)}};
     bool ok = s3_run(s3, calls, count, error) && complete_upload(s3, id, calls, count, error);
+    if (!ok)
+        abort_upload(s3, path, id, &(struct error){0});
     free_calls(calls, count);
     json_decref(upload);
     return ok;

@@ -125,6 +125,17 @@ uint64_t copy_index_holder(const struct coord *coord, const struct checkpoint *c
     return best;
 }
 
+bool copy_index_is_only_shared(const struct coord *coord, const struct checkpoint *checkpoint,
+                               uint32_t share)
+{
+    struct copies copies =
+        copy_index_of(coord, (struct share_id){checkpoint->id, share, checkpoint->files_count});
+    uint32_t counts[STORAGE_KINDS] = {0};
+    EACH (copy, &copies, items)
+        counts[copy->storage] += copy_index_counts(coord, copy, checkpoint);
+    return counts[STORAGE_SHARED] > 0 && counts[STORAGE_NODE] == 0;
+}
+
 bool copy_index_has_whole(const struct coord *coord, const struct checkpoint *checkpoint)
 {
     for (uint32_t share = 0; share < checkpoint->files_count; share++)

@@ -44,4 +44,8 @@ bool copy_index_has_whole(const struct coord *coord, const struct checkpoint *ch
  * a storage that has a problem is not waited for. */
 bool copy_index_is_complete(const struct coord *coord, bool lenient, struct error *why_not);
 
+/* Whether the shared dir has the only copy of that share that counts. */
+bool copy_index_is_only_shared(const struct coord *coord, const struct checkpoint *checkpoint,
+                               uint32_t share);
+
 #endif

@@ -180,6 +180,47 @@ static bool order_copy(const struct pass *pass, struct target *target,
     return awaited;
 }
 
+static void survey_writer(const struct coord *coord, struct target *target)
+{
+    const struct checkpoint *checkpoint = target->checkpoint;
+    const struct node *writer = nodes_find(coord, coord->shared_dir.writer);
+    for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count};
+         writer != NULL && id.share < id.shares; id.share++) {
+        struct share_copies share = {id, copy_index_of(coord, id)};
+        target->writer_has_own |= has(&share, writer, STORAGE_NODE, COPY_IN_MEMORY, COPY_IN_MEMORY);
+        target->writer_has_written |=
+            has(&share, writer, STORAGE_SHARED, COPY_WRITTEN, COPY_WRITTEN);
+        target->writer_has_manifest |=
+            has(&share, writer, STORAGE_SHARED, COPY_DURABLE, COPY_DAMAGED);
+    }
+}
+
+/* Returns false if the writer must copy the share. It gets the state's tree for the manifest only
+ * with a share, so it copies the first if it has none of its own. */
+static bool await_upload(const struct coord *coord, struct target *target,
+                         const struct share_copies *share, struct node *writer)
+{
+    struct tasks *tasks = &writer->storage.tasks;
+    if (target->committed || target->writer_has_manifest ||
+        !replication_storage_works(coord, writer, STORAGE_SHARED))
+        return false;
+    EACH (copy, &share->copies, items) {
+        const struct stored_copy *held = &copy->stored_copy;
+        const struct node *node = copy_index_node(coord, copy);
+        if (held->upload == UPLOAD_NONE || node == NULL)
+            continue;
+        if (held->upload == UPLOAD_DONE && share->id.share == 0 && !target->writer_has_own)
+            return false;
+        bool adopts = held->upload == UPLOAD_DONE && target->writer_has_written;
+        if (adopts && tasks->copy_tasks_count < MAX_COPY_TASKS)
+            tasks->copy_tasks[tasks->copy_tasks_count++] =
+                (struct copy_task){share->id, node->incarnation, STORAGE_SHARED, held->file};
+        target->copies_awaited += adopts || held->upload == UPLOAD_UNDER_WAY;
+        return true;
+    }
+    return false;
+}
+
 static void order_copies(const struct pass *pass, struct target *target, struct share_copies *share)
 {
     struct coord *coord = pass->coord;
@@ -197,7 +238,8 @@ static void order_copies(const struct pass *pass, struct target *target, struct 
             share->held += order_copy(pass, target, share, node, STORAGE_NODE);
     }
     struct node *writer = nodes_find(coord, coord->shared_dir.writer);
-    if (writer != NULL && !has(share, writer, STORAGE_SHARED, COPY_WRITTEN, COPY_DURABLE))
+    if (writer != NULL && !has(share, writer, STORAGE_SHARED, COPY_WRITTEN, COPY_DURABLE) &&
+        !await_upload(coord, target, share, writer))
         order_copy(pass, target, share, writer, STORAGE_SHARED);
     struct node *archive = &coord->membership.archive;
     if (node_is_member(archive) && !has(share, archive, STORAGE_NODE, COPY_WRITTEN, COPY_DURABLE))
@@ -234,6 +276,8 @@ static void replicate_share(const struct pass *pass, struct target *target, uint
 
 bool replication_order(const struct pass *pass, struct target *target)
 {
+    if (!target->committed)
+        survey_writer(pass->coord, target);
     for (uint32_t i = 0; i < target->checkpoint->files_count; i++)
         replicate_share(pass, target, i);
     if (target->copies_awaited == 0 && target->unwritten == 0)

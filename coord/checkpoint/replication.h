@@ -24,6 +24,9 @@ struct target {
         lacks_manifest; /* Shares with no copy at all, none on a disk, or no durable one. */
     uint32_t copies_awaited, manifests_awaited;
     bool lacks_second, lacks_shared_dir, lacks_archive, shared_dir_lacks_manifest, in_doubt;
+    /* What the shared dir's writer has of it: a share that it writes itself, one that is written,
+     * and a manifest. */
+    bool writer_has_own, writer_has_written, writer_has_manifest;
 };
 
 /* Whether the node has that storage, and reports no problem with it. */

@@ -16,8 +16,13 @@ bool shared_dir_is_written_by(const struct coord *coord, const struct node *node
                                          : node->incarnation == coord->shared_dir.writer;
 }
 
+bool shared_dir_is_bucket(const struct coord *coord)
+{
+    return path_is_in_bucket(coord->job.record.shared_dir);
+}
+
 /* Prefers nodes that are connected and stay, then the current writer, and then servers, which have
- * time to spare. */
+ * time to spare. A bucket's writer needs a share of its own instead. */
 static int fitness(const struct coord *coord, const struct node *node, bool in_trouble)
 {
     if (!node_is_member(node) || node->message == NULL)
@@ -26,13 +31,13 @@ static int fitness(const struct coord *coord, const struct node *node, bool in_t
     if (in_trouble)
         return 1 + 8 * !node->excluded + 4 * (node->state == NODE_UP) + !writes;
     return 1 + 8 * !node->excluded + 4 * (node->state == NODE_UP) + 2 * writes +
-           (node->heartbeat->workers_count == 0);
+           ((node->heartbeat->workers_count == 0) != shared_dir_is_bucket(coord));
 }
 
 struct shared_dir_mark shared_dir_mark(const struct coord *coord)
 {
     bool wanted = coord->job.record.shared_dir != NULL && !coord->options.one_machine &&
-                  !path_is_in_bucket(coord->job.record.shared_dir) && !coord->sharing.settled &&
+                  !shared_dir_is_bucket(coord) && !coord->sharing.settled &&
                   !job_has_ended(coord->job.outcome);
     return wanted ? (struct shared_dir_mark){coord->job.record.shared_dir, coord->random}
                   : (struct shared_dir_mark){0};

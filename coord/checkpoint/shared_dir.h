@@ -11,6 +11,8 @@
  * it. */
 bool shared_dir_is_written_by(const struct coord *coord, const struct node *node);
 
+bool shared_dir_is_bucket(const struct coord *coord);
+
 /* The mark that each node is to leave. It has no path once the check is over. */
 struct shared_dir_mark shared_dir_mark(const struct coord *coord);
 

@@ -75,8 +75,12 @@ void reply_send(struct coord *coord, const struct node *node)
         .copy_tasks = (struct copy_task *)node->storage.tasks.copy_tasks,
         .copy_tasks_count = node->storage.tasks.copy_tasks_count,
         .shared_dir = writes_shared_dir ? coord->job.record.shared_dir : NULL,
+        .bucket = shared_dir_is_bucket(coord) && node != &coord->membership.archive
+                      ? coord->job.record.shared_dir
+                      : NULL,
         .shared_dir_term = coord->shared_dir.term,
         .verification = coord->leases.verification,
+        .is_verifying = coord->now_ms < coord->leases.verifying_until_ms,
         .dismissed = node->dismissed,
         .head = node->heartbeat->plan == record_last_plan_with_base(coord) ? coord->job.head : 0,
         .archive = coord->membership.archive.incarnation,

@@ -1,11 +1,11 @@
 #include "coord/plan/outcome.h"
 
-#include "common/util/path.h"
 #include "common/util/text.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/checkpoint/placements.h"
 #include "coord/checkpoint/reconcile.h"
 #include "coord/checkpoint/schedule.h"
+#include "coord/checkpoint/shared_dir.h"
 #include "coord/job/checkpoints.h"
 #include "coord/job/events.h"
 #include "coord/job/kind.h"
@@ -159,8 +159,7 @@ bool outcome_is_final(struct coord *coord)
     }
     if (!lacks_shared_dir(coord))
         return nodes_count_up(coord) == 0 || reconcile_is_idle(coord);
-    uint64_t patience_ms =
-        path_is_in_bucket(coord->job.record.shared_dir) ? BUCKET_MS : SHARED_DIR_MS;
+    uint64_t patience_ms = shared_dir_is_bucket(coord) ? BUCKET_MS : SHARED_DIR_MS;
     if (nodes_count_up(coord) > 0 && (coord->replication.repairing ||
                                       !context_is_due(coord, coord->job.ended_at_ms + patience_ms)))
         return false;

@@ -5,6 +5,7 @@
 #include "common/util/xalloc.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/checkpoint/schedule.h"
+#include "coord/checkpoint/shared_dir.h"
 #include "coord/job/kind.h"
 #include "coord/job/progress.h"
 #include "coord/job/record.h"
@@ -31,7 +32,8 @@ static void name_source(const struct coord *coord, const struct checkpoint *chec
     source->shares_count = checkpoint->files_count;
     for (uint32_t share = 0; share < source->shares_count; share++)
         source->shares[share] = (struct source_share){
-            checkpoint->files[share], copy_index_holder(coord, checkpoint, share, 0)};
+            checkpoint->files[share], copy_index_holder(coord, checkpoint, share, 0),
+            shared_dir_is_bucket(coord) && copy_index_is_only_shared(coord, checkpoint, share)};
 }
 
 static uint64_t choose_stop(const struct coord *coord, struct recovery_point base,

@@ -128,7 +128,10 @@ class Handler(BaseHTTPRequestHandler):
         while re.search(rules().get("hold", "^$"), self.path):
             (FOLDER / "holding").touch()
             time.sleep(0.05)
-        fault = CHANCE.choice(given["faults"]) if CHANCE.random() < given.get("rate", 0) else ""
+        is_spoilt = CHANCE.random() < given.get("rate", 0) and re.search(
+            given.get("only", ""), self.path
+        )
+        fault = CHANCE.choice(given["faults"]) if is_spoilt else ""
         if fault:
             (FOLDER / f"fault-{fault}-{uuid.uuid4().hex}").touch()
         if fault in ("500", "503"):
@@ -146,7 +149,7 @@ class Handler(BaseHTTPRequestHandler):
             return None
         return self.answer(status, text, **headers)
 
-    do_GET = do_PUT = do_POST = do_DELETE = serve  # noqa: N815
+    do_GET = do_PUT = do_POST = do_DELETE = serve
 
 
 def main():

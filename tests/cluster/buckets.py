@@ -46,7 +46,9 @@ class Server:
         wait_for(self._is_ready, "the S3 server take an object")
 
     def _is_ready(self):
-        code = "s3.create_bucket(Bucket='jobs'); s3.put_object(Bucket='jobs', Key='ready', Body=b'x' * 2**20)"
+        code = "s3.create_bucket(Bucket='jobs'); "
+        # The first such object makes the server's volumes, which takes long.
+        code += "s3.put_object(Bucket='jobs', Key='ready', Body=bytes(2**20))"
         try:
             return self.boto(code) is None
         except subprocess.CalledProcessError:
@@ -130,4 +132,5 @@ for path in filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*")):
         self._boto(code, folder=folder)
 
     def close(self):
+        self.lab.kill_everything()
         self._boto('for name in names: s3.delete_object(Bucket="jobs", Key=prefix + name)')

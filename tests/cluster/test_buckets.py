@@ -28,7 +28,7 @@ def stop_at(lab, bucket, step, *flags, **more):
 
 def assert_resumes(lab, bucket, step, **settings):
     lab.finish(run(lab, bucket, workers=2, **settings), **settings)
-    assert [each["step"] for each in lab.events("job_resumed")] == [step]
+    assert f"checkpoint of step {step} " in lab.events("job_resumed")[-1]["text"]
 
 
 @pytest.mark.sample
@@ -98,6 +98,33 @@ def test_a_fork_goes_from_one_bucket_to_another_through_machines_that_share_noth
     assert all("--checkpoint-dir" in each["places"] for each in lab.checkpoints())
 
 
+def test_nodes_upload_side_by_side_and_each_downloads_for_itself(lab, bucket):
+    process = run(lab, bucket, nodes=3, hold="*:5", stop="*:19")
+    lab.wait_held("n0.0", "n1.0", "n2.0")
+    bucket.set_rules(hold="share-")
+    lab.release()
+    wait_for(lambda: len({e for e in bucket.requests() if "share-" in e}) == 3, "three uploads")
+    bucket.set_rules()
+    process.wait()
+    assert sum(each.startswith("PUT") and "share-" in each for each in bucket.requests()) == 3
+    lab.drop_finals()
+    shutil.rmtree(lab.dir)
+    for cue in *lab.folder.glob("held-*"), lab.folder / "release":
+        cue.unlink()
+    process = run(lab, bucket, "--keep", 1, nodes=3, hold="*:30")
+    lab.wait_held("n0.0", "n1.0", "n2.0")
+    # The writer has looked for it twice, and each node has read its size, its head and its data.
+    assert sum("share-00002" in each and "GET" in each for each in bucket.requests()) >= 2 + 3 * 3
+    # This stands for a share that was uploaded for a save which was then given up.
+    (saved,) = bucket.download(lab.folder / "copy").glob("checkpoints/step-*")
+    (saved / "manifest.json").unlink()
+    saved.rename(str(saved).replace("step-000000020", "step-000000019"))
+    bucket.upload(lab.folder / "copy")
+    lab.release()
+    lab.finish(process)
+    assert saved_steps(bucket.download(lab.folder / "last")) == [104]
+
+
 def test_errors_lost_answers_and_damage_on_the_way_cost_no_checkpoint(lab, bucket):
     kinds = ["500", "503", "lost", "late", "damage"]
     bucket.set_rules(faults=kinds, rate=0.25)
@@ -136,11 +163,12 @@ def test_training_goes_on_while_the_bucket_is_away_and_its_copy_is_made_up(lab, 
     assert read_checkpoint(bucket.download(lab.folder / "copy"), 104)
 
 
-def test_a_job_waits_for_a_bucket_that_is_away_and_never_begins_afresh(lab, bucket):
+@pytest.mark.parametrize("part", [pytest.param("", marks=pytest.mark.full), "prefix=.*step-"])
+def test_a_job_waits_for_a_bucket_that_is_away_and_never_begins_afresh(lab, bucket, part):
     stop_at(lab, bucket, 30)
-    bucket.set_rules(faults=["away"], rate=1)
+    bucket.set_rules(faults=["away"], rate=1, only=part)
     coord = lab.coord("--exact", "--checkpoint-dir", bucket.place)
-    assert "only the nodes need the bucket" in coord.err
+    assert ("only the nodes need the bucket" in coord.err) == (not part)
     node = lab.node(coord.address, "a", on=lab.near_coord)
     lab.wait_event("checkpoint_problem")
     bucket.set_rules()

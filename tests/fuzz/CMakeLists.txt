@@ -20,7 +20,7 @@ foreach(source ${fuzz_sources})
   target_link_libraries(fuzz-${name} PRIVATE fuzz_support)
   target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
   # These take plain bytes, from libFuzzer's own mutator. The others take a scene.
-  if(NOT name MATCHES "^(message|manifest)$")
+  if(NOT name MATCHES "^(message|manifest|xml)$")
     target_link_libraries(fuzz-${name} PRIVATE fuzz_mutator)
   endif()
   add_dependencies(fuzzers fuzz-${name})

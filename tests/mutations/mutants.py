@@ -754,6 +754,20 @@ BY_SCENARIO = {
             ("coord/policy/admission.c", "if (!beginning.has_begun)", "if (!beginning.is_fixed)"),
         ],
     },
+    "nodes-share-a-bucket": {
+        "commit without waiting for an upload": [
+            ("coord/checkpoint/replication.c", "adopts || held->upload == UPLOAD_UNDER_WAY", "0"),
+        ],
+    },
+    "upload-is-cut-short": {
+        "wait for an upload whose service has died": [
+            (
+                "broker/checkpoint/storage.c",
+                "end_request(broker, &request, NULL);",
+                "(void)request;",
+            ),
+        ],
+    },
     "exporter-is-lost": {
         "pass for a success without the work that one worker had to finish": [
             ("coord/plan/outcome.c", "node->heartbeat->workers[i].must_finish", "false"),

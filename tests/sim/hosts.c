@@ -157,6 +157,7 @@ static void step_coord(struct sim *sim, struct coord_event event)
 static void start_coord(struct sim *sim)
 {
     struct record fresh = {.job_id = sim->job_id};
+    const char *shared_dir = sim->has_bucket ? "s3://bucket/store" : "store";
     /* The last coordinator had closed the run, and its maps went with it. */
     if (ledger_record(sim)->members_count == 0 && job_has_ended(ledger_record(sim)->status.state))
         sim->seen_maps_count = 0;
@@ -166,7 +167,7 @@ static void start_coord(struct sim *sim)
                                .record = sim->record == NULL ? &fresh : &sim->record->record,
                                .maps = sim->maps,
                                .random = chance_next(&sim->chance),
-                               .shared_dir = sim->has_shared_dir ? "store" : NULL},
+                               .shared_dir = sim->has_shared_dir ? shared_dir : NULL},
         &sim->coord_outbox, sim->now_ms);
     step_coord(sim, (struct coord_event){.kind = COORD_TIME});
     if (sim->options.archive)

@@ -156,6 +156,7 @@ static void choose_settings(struct sim *sim)
     if (!sim->options.async && sim->seed % 43 < 5 && sim->blow_up_at == 0)
         sim->thaw_at = 1 + sim->seed / 43 % SIM_STEPS;
     sim->has_shared_dir = chance_percent(chance, 30);
+    sim->has_bucket = sim->seed % 5 < 3;
     sim->options.archive = !sim->has_shared_dir && sim->seed % 3 != 1;
     if (sim->seed % 29 == 4)
         slow_the_links(sim);

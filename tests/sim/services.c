@@ -68,6 +68,7 @@ static void serve(struct sim *sim, struct sim_node *node, enum storage_kind kind
     }
     struct memory_disk *disk = disk_of(sim, node, kind);
     uint32_t files = disk->files_count;
+    sim->shared_requests[request->type] += kind == STORAGE_SHARED;
     disk->fails_at =
         kind == STORAGE_NODE && node->crashes_in > 0 ? disk->operations + node->crashes_in : 0;
     disk->stays_dead = true;

@@ -201,7 +201,9 @@ struct sim {
     uint32_t nodes_count;
     struct sim_node archive; /* It lives and dies with the coordinator. */
     bool has_shared_dir;
-    struct memory_disk shared_dir; /* Which all nodes share. */
+    bool has_bucket; /* The coordinator takes that dir for one. Its files are the same. */
+    uint32_t shared_requests[MSG_COUNT]; /* The requests of each type that its services have had. */
+    struct memory_disk shared_dir;       /* Which all nodes share. */
     uint64_t job_id;
     uint64_t step_of_lost_database; /* Its newest checkpoint's, until another database has one. */
 

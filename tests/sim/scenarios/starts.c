@@ -79,6 +79,19 @@ static void paused_job_starts_again(struct sim *sim)
     EXPECT(sim->furthest == SIM_STEPS);
 }
 
+static void new_disks_resume_from_a_bucket(struct sim *sim)
+{
+    sim->has_shared_dir = sim->has_bucket = true;
+    sim->options.min_nodes = 2;
+    train_until_stop(sim, false);
+    start_again(sim);
+    EACH (node, sim, nodes)
+        memory_disk_erase(&node->disk, "store/");
+    EXPECT(said(sim, "from step 10") && sim->furthest == SIM_STEPS);
+    if (sim->shared_requests[MSG_DOWNLOAD_SHARE] != 2)
+        sim_fail(sim, "the node that is not the writer has not downloaded each share once");
+}
+
 /* A worker that took the job for a new one would begin a second run in its loggers. */
 static void worker_asks_at_a_resume(struct sim *sim)
 {
@@ -193,6 +206,7 @@ const struct scenario starts_scenarios[] = {
     {"job-ends-unwatched", job_ends_unwatched},
     {"paused-job-starts-again", paused_job_starts_again},
     {"worker-asks-at-a-resume", worker_asks_at_a_resume},
+    {"new-disks-resume-from-a-bucket", new_disks_resume_from_a_bucket},
     {"changed-job-starts-again", changed_job_starts_again},
     {"workers-differ-at-start", workers_differ_at_start},
     {"every-worker-has-a-typo", every_worker_has_a_typo},

@@ -24,6 +24,7 @@ static void shared_dir_changes_hands_twice(struct sim *sim)
     struct sim_node *first = &sim->nodes[0];
     struct sim_node *second = &sim->nodes[1];
     sim->has_shared_dir = true;
+    sim->has_bucket = false;
     sim->options.checkpoint_every = 10;
     /* The node that is heard first gets the shared dir. */
     second->mute_until_ms = 2000;
@@ -142,6 +143,7 @@ static void archive_restarts(struct sim *sim)
 static void look_at_shared_dir_hangs(struct sim *sim)
 {
     sim->has_shared_dir = true;
+    sim->has_bucket = false;
     sim->nodes[1].mount = MOUNT_HANGS;
     start(sim, "11");
     REACH(sim->nodes[1].life.alive);
@@ -156,6 +158,7 @@ static void look_at_shared_dir_hangs(struct sim *sim)
 static void look_at_shared_dir_is_old(struct sim *sim)
 {
     sim->has_shared_dir = true;
+    sim->has_bucket = false;
     sim->nodes[0].mount = sim->nodes[1].mount = MOUNT_FAILS;
     start(sim, "11");
     EACH (node, sim, nodes)
@@ -172,7 +175,48 @@ static void look_at_shared_dir_is_old(struct sim *sim)
     EXPECT(sim->furthest == SIM_STEPS && !sim->failed);
 }
 
+static void start_with_bucket(struct sim *sim, const char *layout)
+{
+    sim->has_shared_dir = sim->has_bucket = true;
+    sim->options.checkpoint_every = 15;
+    start(sim, layout);
+}
+
+/* Each node uploads its own share, and then every disk is lost. */
+static void nodes_share_a_bucket(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    start_with_bucket(sim, "111");
+    REACH(saved_step(sim) == 15);
+    if (sim->shared_requests[MSG_UPLOAD_SHARE] != 2 || sim->shared_requests[MSG_SNAPSHOT] != 1)
+        sim_fail(sim, "the bucket's writer has not left the other nodes' shares to them");
+    EACH (node, sim, nodes) {
+        inflict(sim, "kill_node", node);
+        memory_disk_erase(&node->disk, "store/");
+    }
+    ledger_check_checkpoints(sim);
+    EXPECT(said(sim, "from step 15") && sim->furthest == SIM_STEPS);
+}
+
+/* The service that uploads is killed in its first upload. */
+static void upload_is_cut_short(struct sim *sim)
+{
+    struct sim_node *node = NULL;
+    start_with_bucket(sim, "11");
+    REACH(sim->furthest == 10);
+    node = &sim->nodes[sim->nodes[1].broker->storages[STORAGE_SHARED].only_moves];
+    node->services[STORAGE_SHARED].life.paused_until_ms = sim->now_ms + 60000;
+    REACH(node->broker->storages[STORAGE_SHARED].requests != NULL);
+    strike(sim, "kill the service that uploads on", node->name);
+    services_kill(sim, node, STORAGE_SHARED);
+    EXPECT(saved_step(sim) >= 15 && sim->furthest < SIM_STEPS);
+    if (said(sim, "but not"))
+        sim_fail(sim, "a checkpoint was committed without its copy in the bucket");
+}
+
 const struct scenario storage_scenarios[] = {
+    {"nodes-share-a-bucket", nodes_share_a_bucket},
+    {"upload-is-cut-short", upload_is_cut_short},
     {"shared-dir-changes-hands-twice", shared_dir_changes_hands_twice},
     {"checkpoint-is-gone", checkpoint_is_gone},
     {"shared-dir-is-full-at-the-end", shared_dir_is_full_at_the_end},
