@@ -65,11 +65,12 @@ static bool parse_line(struct parser *parser, char *line)
     }
     struct strbuf key;
     const char *value = trimmed(end + 1);
-    strbuf_set(&key, "%s%s", is_nested ? parser->outer.text : "", trimmed(line));
+    strbuf_set(&key, "%s%s%s", is_nested ? parser->outer.text : "", is_nested ? "." : "",
+               trimmed(line));
     for (char *at = key.text; *at != '\0'; at++)
         *at = (char)tolower((unsigned char)*at);
     if (!is_nested)
-        strbuf_set(&parser->outer, value[0] == '\0' ? "%s." : "", key.text);
+        strbuf_set(&parser->outer, "%s", value[0] == '\0' ? key.text : "");
     json_object_set_new_nocheck(parser->section, key.text, or_abort(json_string_nocheck(value)));
     return true;
 }

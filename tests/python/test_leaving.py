@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 import pytest
+from jobs import program
 
 from paceline._api.break_detection import is_left_on_purpose
 
@@ -63,3 +64,9 @@ def test_only_an_exception_is_no_choice(leave):
     with contextlib.suppress(ValueError):
         leave(steps)
     assert seen == [leave not in (by_exception, by_raise)]
+
+
+def test_a_break_does_not_hide_a_change_of_a_large_model(lab):
+    assert "late has been added" in lab.start(*program("late_member")).wait(1).err
+    error = lab.run(program=program("late_member")).wait(1).err
+    assert "late has been added" in error.rpartition("the job failed")[2]

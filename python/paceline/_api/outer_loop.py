@@ -12,7 +12,7 @@ from paceline._engine.records import Phase
 from paceline._errors import Error, Refusal, Stopped
 from paceline._guards.guards import Guards
 from paceline._process.environment import is_supervised
-from paceline._process.exit import at_clean_exit
+from paceline._process.exit import at_clean_exit, fail_job
 from paceline._script.outer_body import may_act_before_inner_loop
 
 # A worker that keeps leaving one inner loop stays away ever longer, so that others can finish it.
@@ -77,12 +77,22 @@ class OuterLoop:
                 )
                 # After an exception the update may be half done, and only the exit status tells.
                 self._in_doubt = not (isinstance(reason, GeneratorExit) and is_left_on_purpose())
+                if not self._in_doubt:
+                    self._check_after_break()
                 if not self._in_doubt or self._digest_on_leaving is not None:
                     engine.secure(self._in_doubt)
             raise
         finally:
             engine.handle_preemption(False)
         engine.close_source()
+
+    def _check_after_break(self) -> None:
+        """Python ignores an exception from a generator that a `break` has closed."""
+        try:
+            self._guards.end_loop()
+        except Refusal as refusal:
+            fail_job(self._handle, refusal)
+            raise
 
     def _finish_step(self, inner: InnerLoop) -> None:
         if self._has_failed_map:

@@ -16,6 +16,7 @@ from typing import Any
 from paceline._errors import Refusal
 from paceline._frameworks.base import Optimizer
 from paceline._frameworks.hooks import weak_hook
+from paceline._process.environment import is_supervised
 from paceline._replica.replica import Replica
 
 _DEEPEST = 4
@@ -53,6 +54,8 @@ class Members:
         self._reference_counts: set[tuple[int, ...]] = set()
         self._checks = self._steps = 0
         self._gap = min(1 + len(self._last_contents) // _MEMBERS_FOR_A_STEP, _LONGEST_GAP)
+        # A `break` cannot raise, and a script that runs alone has no broker to tell instead.
+        self._gap = self._gap if is_supervised() else 1
         self._is_behind = False
         # Each optimizer that the job was not given, with whether batch.backward() has reached it.
         self._others: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
