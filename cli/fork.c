@@ -329,5 +329,6 @@ bool fork_prepare(const struct options *options, struct error *error)
               (own.has_checkpoint ? is_this_fork(options, &own.origin, error)
                                   : fork_job(options, arena, error));
     arena_free(arena);
+    buckets_disconnect();
     return ok;
 }

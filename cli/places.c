@@ -35,10 +35,11 @@ bool places_try_bucket(const struct options *options, bool has_nodes, struct err
     bool is_refusal;
     if (!path_is_in_bucket(options->checkpoint_dir))
         return true;
-    if (bucket_check(path_absolute(options->checkpoint_dir).text, &is_refusal, error))
-        return is_above_saves(options->checkpoint_dir, error);
-    if (has_nodes || is_refusal)
-        return false;
+    bool works = bucket_check(path_absolute(options->checkpoint_dir).text, &is_refusal, error);
+    bool ok = works && is_above_saves(options->checkpoint_dir, error);
+    buckets_disconnect();
+    if (works || has_nodes || is_refusal)
+        return ok;
     log_warning("going on, since only the nodes need the bucket, but: %s", error->text);
     return true;
 }

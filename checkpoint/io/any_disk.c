@@ -114,3 +114,10 @@ bool bucket_check(const char *place, bool *is_refusal, struct error *error)
     strings_clear(&names);
     return ok;
 }
+
+void buckets_disconnect(void)
+{
+    if (client != NULL)
+        s3_free(client);
+    client = NULL;
+}

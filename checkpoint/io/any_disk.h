@@ -11,4 +11,7 @@ struct disk disk_any(void (*on_wait)(void));
  * `is_refusal` says that the server has refused it, and was not merely out of reach. */
 bool bucket_check(const char *place, bool *is_refusal, struct error *error);
 
+/* Ends the connections to buckets, which child processes would otherwise inherit. */
+void buckets_disconnect(void);
+
 #endif
