@@ -187,7 +187,14 @@ static void nodes_share_a_bucket(struct sim *sim)
 {
     sim->severity = LETHAL;
     start_with_bucket(sim, "111");
+    REACH(sim->furthest == 13);
+    strike(sim, "slow the uploads down", "");
+    EACH (node, sim, nodes)
+        if (node->broker->storages[STORAGE_SHARED].only_moves)
+            node->services[STORAGE_SHARED].life.paused_until_ms = sim->now_ms + 1000;
     REACH(saved_step(sim) == 15);
+    if (said(sim, "but not"))
+        sim_fail(sim, "a checkpoint was committed before its shares were in the bucket");
     if (sim->shared_requests[MSG_UPLOAD_SHARE] != 2 || sim->shared_requests[MSG_SNAPSHOT] != 1)
         sim_fail(sim, "the bucket's writer has not left the other nodes' shares to them");
     EACH (node, sim, nodes) {
