@@ -160,13 +160,18 @@ void storage_write(struct broker *broker, struct storage *storage, struct share_
                 data.size);
 }
 
+/* Only then does the service have the save's tree, which its manifest needs. */
+static bool has_written_share(const struct storage *storage, struct save_id id)
+{
+    EACH (stored_copy, storage_inventory(storage), stored_copies)
+        if (stored_copy->condition == COPY_WRITTEN && saves_equal(stored_copy->id.save, id))
+            return true;
+    return false;
+}
+
 void storage_adopt(struct broker *broker, struct storage *storage, const struct copy_task *task)
 {
-    bool has_tree = false;
-    EACH (stored_copy, storage_inventory(storage), stored_copies)
-        has_tree |= stored_copy->condition == COPY_WRITTEN &&
-                    saves_equal(stored_copy->id.save, task->id.save);
-    if (has_tree)
+    if (has_written_share(storage, task->id.save))
         storage_ask(broker, storage,
                     &(struct message){MSG_ADOPT_SHARE, .adopt_share = {task->id, task->uploaded}},
                     0);
@@ -198,10 +203,8 @@ void storage_pass_on(struct broker *broker, const struct message *message)
     struct storage *storage =
         &broker->storages[message->type == MSG_WRITE_MANIFEST ? message->manifest_info.storage
                                                               : message->ask_manifest.storage];
-    bool wanted = message->type != MSG_WRITE_MANIFEST;
-    EACH (stored_copy, storage_inventory(storage), stored_copies)
-        wanted |= stored_copy->condition == COPY_WRITTEN &&
-                  saves_equal(stored_copy->id.save, message->manifest_info.checkpoint.id);
+    bool wanted = message->type != MSG_WRITE_MANIFEST ||
+                  has_written_share(storage, message->manifest_info.checkpoint.id);
     if (wanted && !storage->only_moves && storage_is_running(storage) &&
         count_requests(storage, message->type) == 0)
         storage_ask(broker, storage, message, 0);

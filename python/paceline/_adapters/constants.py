@@ -34,8 +34,7 @@ class Constants:
             if name in self.checksums and self.checksums[name] == _checksum(each):
                 yield each
 
-    def left_out_of(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Returns the others."""
+    def others_in(self, weights: dict[str, Any]) -> dict[str, Any]:
         known = {each.data_ptr() for each in self._unchanged()}
         return {
             n: e for n, e in weights.items() if not (torch.is_tensor(e) and e.data_ptr() in known)

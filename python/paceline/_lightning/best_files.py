@@ -38,7 +38,7 @@ class BestFiles:
     def on_save(self, checkpoint: dict[str, Any], path: str) -> None:
         for content in (c for saver, c in self._kept if saver.best_model_path == path):
             values = {key: checkpoint[key] for key in checkpoint.keys() - _LEFT_OUT}
-            values["state_dict"] = self.constants.left_out_of(checkpoint.get("state_dict", {}))
+            values["state_dict"] = self.constants.others_in(checkpoint.get("state_dict", {}))
             vars(content).update(copied_to_host(what_travels(values)))
 
     def restore(self, mark: str, save: Callable[[dict[str, Any], str], None]) -> None:
@@ -53,10 +53,7 @@ class BestFiles:
                 if is_older or not os.path.exists(path):
                     now = private.dump_weights(self._trainer)
                     kept = values.get("state_dict", {})
-                    if (
-                        lacking := self.constants.left_out_of(now["state_dict"]).keys()
-                        - kept.keys()
-                    ):
+                    if lacking := self.constants.others_in(now["state_dict"]).keys() - kept.keys():
                         raise Error(
                             f"{path} is lost, and cannot be written again without the value that "
                             f"{min(lacking)} had then; give a dirpath on a shared disk"

@@ -36,7 +36,7 @@ class BestModel:
         """Leaves out the constants, and second names."""
         seen, found = set(), {}
         weights = self._trainer.model.state_dict(keep_vars=True)
-        for name, tensor in self.constants.left_out_of(weights).items():
+        for name, tensor in self.constants.others_in(weights).items():
             if torch.is_tensor(tensor) and id(tensor) not in seen:
                 seen.add(id(tensor))
                 found[plain_name(name)] = tensor.detach()
