@@ -42,6 +42,19 @@ static bool add_location(struct catalog_client *catalog_client, const char *node
                       &catalog_client->client.error);
 }
 
+static void drop_last_location(struct catalog_client *catalog_client)
+{
+    uint32_t index = --catalog_client->catalog.locations_count;
+    struct save *save;
+    struct save *following;
+    DL_FOREACH_SAFE (catalog_client->saves, save, following) {
+        if (save->folder == index) {
+            DL_DELETE(catalog_client->saves, save);
+            save_free(save);
+        }
+    }
+}
+
 static bool add_locations(struct catalog_client *catalog_client, const char *dir,
                           const char *shared_dir)
 {
@@ -66,7 +79,7 @@ static bool add_locations(struct catalog_client *catalog_client, const char *dir
     if (dir == NULL || !path_is_in_bucket(shared_dir))
         return false;
     log_warning("%s", catalog_client->client.error.text);
-    catalog_client->catalog.locations_count--;
+    drop_last_location(catalog_client);
     return true;
 }
 
