@@ -76,11 +76,11 @@ paceline_part(pace_common FOLDERS common/util common/mem common/tensor common/pr
 include(cmake/cuda.cmake)
 paceline_part(pace_daemon FOLDERS common/net FILES ${only_for_daemons}
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
-paceline_part(pace_s3 FOLDERS common/s3 USES pace_daemon PkgConfig::S3)
+paceline_part(pace_s3 FOLDERS common/s3 common/place USES pace_daemon PkgConfig::S3)
 paceline_part(pace_worker FOLDERS worker/reduce worker/state worker/loop worker/io
   USES pace_common Threads::Threads)
 paceline_part(pace_broker FOLDERS broker broker/* USES pace_daemon)
-paceline_part(pace_coord FOLDERS coord coord/* USES pace_daemon PkgConfig::SQLITE PkgConfig::HTTP)
+paceline_part(pace_coord FOLDERS coord coord/* USES pace_s3 PkgConfig::SQLITE PkgConfig::HTTP)
 include(cmake/page.cmake)
 paceline_part(pace_checkpoint FOLDERS checkpoint/* USES pace_s3)
 # Some builds of xxHash can choose the processor's widest vectors. The checksums are the same.

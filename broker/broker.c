@@ -14,6 +14,7 @@
 #include "broker/collective/mode.h"
 #include "broker/collective/world.h"
 #include "broker/context.h"
+#include "broker/coord_contact.h"
 #include "broker/lifecycle.h"
 #include "broker/monitor/heartbeat.h"
 #include "broker/monitor/timeline.h"
@@ -138,6 +139,11 @@ bool broker_has_lost_master(const struct broker *broker)
     return broker->workers_count > 0 && broker->generation.ranking.world_size > 1 &&
            broker->generation.ranking.ranks.begin == 0 && broker->workers[0].process.gone &&
            broker->last_reply->spec_digest == 0;
+}
+
+struct coord_contact broker_coord_contact(const struct broker *broker)
+{
+    return coord_contact_describe(broker);
 }
 
 void broker_trace(const struct broker *broker, struct trace *trace)
@@ -294,6 +300,8 @@ static void on_heartbeat_reply(struct broker *broker, struct message *message)
 
 static void on_coord_message(struct broker *broker, struct message *message)
 {
+    if (!coord_contact_accepts(broker, message))
+        return;
     /* A coordinator that asks for the job does not know the job id. */
     if (message->type != MSG_ASK_JOB && !lifecycle_hear(broker, message))
         return;
@@ -495,6 +503,7 @@ static void trim(struct broker *broker)
 /* After every event, each module does what has become due. */
 static void advance(struct broker *broker)
 {
+    coord_contact_advance(broker);
     saver_advance(broker);
     supervisor_advance(broker);
     saves_advance(broker);
@@ -584,6 +593,9 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     case ON_SERVICE_STARTED:
     case ON_SERVICE_EXITED:
         storage_on_event(broker, event);
+        break;
+    case ON_TERM:
+        coord_contact_follow(broker, event->term);
         break;
     case ON_MASTER_USED:
         generation_fix_ranks(broker);

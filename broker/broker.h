@@ -44,4 +44,6 @@ void broker_trace(const struct broker *broker, struct trace *trace);
  * good. Never true for a job that uses Paceline's step loop. */
 bool broker_has_lost_master(const struct broker *broker);
 
+struct coord_contact broker_coord_contact(const struct broker *broker);
+
 #endif

@@ -26,6 +26,8 @@ struct broker {
     bool wrong_job; /* The coordinator runs another job. */
     uint64_t heard_at_ms, redial_at_ms, heartbeat_at_ms, name_taken_since_ms;
     bool said_waiting;
+    struct term term; /* Whom the node follows. Zeroed unless the job lives in a place. */
+    bool has_heard_term;
     /* Each struct node_event that the coordinator has yet to acknowledge. */
     struct ack_queue node_events;
 

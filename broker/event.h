@@ -21,6 +21,7 @@ struct broker_config {
     uint64_t window;        /* The bytes in flight on all links, or 0 for the default. */
     /* This broker only keeps the coordinator's copy of the checkpoints, and is in no plan. */
     bool archive;
+    uint64_t grace_ms; /* How long it may take to leave, or 0 for the default. */
 };
 
 enum broker_event_kind {
@@ -38,6 +39,7 @@ enum broker_event_kind {
     ON_SERVICE_EXITED,
     ON_MASTER_USED, /* See broker/io/master_port.h. */
     ON_DRAIN,
+    ON_TERM,       /* The job's place names the coordinator of `term`, which is now dialled. */
     ON_PEER_BYTES, /* Some bytes of an unfinished message have come from `peer`. */
 };
 
@@ -54,6 +56,7 @@ struct broker_event {
     uint32_t extra_us;       /* Microseconds beyond `now_ms`. Only measurements use them. */
     struct message *message; /* Borrowed. The broker may take a reference. */
     uint64_t peer;
+    const struct term *term;
     uint32_t worker;
     enum channel_role role;
     enum storage_kind storage;

@@ -16,16 +16,27 @@ enum {
     ABANDONED_MS = 10000,
 };
 
+static uint64_t grace_ms(const struct broker *broker)
+{
+    return broker->config.grace_ms != 0 ? broker->config.grace_ms : DRAIN_MS;
+}
+
 void lifecycle_drain(struct broker *broker)
 {
+    /* In a place the signal may come twice, since `paceline join` passes on its own. */
+    if (broker->draining && broker->term.id != 0)
+        return;
+    struct strbuf text;
     bool nothing_to_hand_on =
         broker->draining || broker->plan->base.plan == 0 || job_has_ended(broker->plan->outcome);
     broker->leave_at_ms =
-        min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + DRAIN_MS);
+        min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + grace_ms(broker));
+    strbuf_set(
+        &text,
+        "leaving once its work has been handed on, or in %g seconds; a second %s does not wait",
+        (double)grace_ms(broker) / 1000, broker->term.id != 0 ? "Ctrl-C" : "signal");
     if (!nothing_to_hand_on)
-        outbox_do(broker->outbox, DO_LOG, LEVEL_INFO,
-                  "leaving once its work has been handed on, or in a minute; a second signal does "
-                  "not wait");
+        outbox_do(broker->outbox, DO_LOG, LEVEL_INFO, text.text);
     broker->draining = true;
     heartbeat_soon(broker);
 }
@@ -120,8 +131,10 @@ static void watch_coordinator(struct broker *broker)
         return;
     if (!broker->said_waiting && !broker->config.archive)
         outbox_do(broker->outbox, DO_LOG, LEVEL_WARNING,
-                  broker->reply_message == NULL
-                      ? "waiting for the coordinator to appear"
+                  broker->reply_message == NULL ? "waiting for the coordinator to appear"
+                  : broker->term.id != 0
+                      ? "the coordinator is silent; steps go on, and faults wait until a node has "
+                        "taken over"
                       : "the coordinator is silent; steps go on, and faults wait for its return");
     broker->said_waiting = true;
     if (broker->now_ms >= broker->redial_at_ms) {
@@ -131,14 +144,15 @@ static void watch_coordinator(struct broker *broker)
 }
 
 /* Whether exiting now would lose steps. Unless it is dismissed, a node can count on the others'
- * state only while a coordinator watches them. */
+ * state only while a coordinator watches them. In a place, its own disk may go with it. */
 static bool exit_loses_work(const struct broker *broker)
 {
     bool others_have_state = false;
     EACH (node, broker->plan, nodes)
         others_have_state |= node->has_state && node->incarnation != broker->config.incarnation;
     return broker->draining && !broker->last_reply->dismissed &&
-           !job_has_ended(broker->plan->outcome) && !exit_save_is_safe(broker) &&
+           !job_has_ended(broker->plan->outcome) &&
+           (!exit_save_is_safe(broker) || (broker->term.id != 0 && broker->head > 0)) &&
            (!others_have_state || broker_coord_is_silent(broker));
 }
 

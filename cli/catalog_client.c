@@ -97,12 +97,27 @@ static int by_age(const void *left, const void *right)
                           (struct share_id){((const struct checkpoint *)right)->id});
 }
 
+/* A place may hold a save that its job never committed, or has withdrawn. It may also hold those of
+ * a later run that had it only as its shared dir, of which the record knows nothing. */
+static bool is_given_up(const struct record *record, struct save_id id)
+{
+    EACH (checkpoint, record, checkpoints)
+        if (saves_equal(checkpoint->id, id))
+            return false;
+    return record->run_id != 0 && keep_knows(&(struct keep){.run_id = record->run_id,
+                                                            record->previous_runs,
+                                                            record->previous_runs_count},
+                                             id.run_id);
+}
+
 /* Without a database, each folder with a manifest counts. */
 static void infer_checkpoints(struct catalog_client *catalog_client)
 {
     struct catalog *catalog = &catalog_client->catalog;
     const struct save *save;
     DL_FOREACH (catalog_client->saves, save) {
+        if (is_given_up(&catalog_client->places_record, save->id))
+            continue;
         EACH (stored_copy, save, stored_copies) {
             struct checkpoint *checkpoint = find_checkpoint(catalog, save->id);
             if (checkpoint == NULL)
@@ -164,7 +179,8 @@ static bool look_in_folders(struct catalog_client *catalog_client, const char *d
                     shared_dir);
     if (!add_locations(catalog_client, dir, shared_dir != NULL ? shared_dir : record.shared_dir))
         return false;
-    bool is_empty_bucket = path_is_in_bucket(shared_dir) && catalog_client->saves == NULL;
+    bool is_empty_bucket = path_is_in_bucket(shared_dir) && catalog_client->saves == NULL &&
+                           catalog_client->places_record.job_id == 0;
     if (!recorded && (catalog_client->catalog.locations_count == 0 || is_empty_bucket))
         return FAIL(
             &catalog_client->client.error,
@@ -176,7 +192,7 @@ static bool look_in_folders(struct catalog_client *catalog_client, const char *d
     const struct save *save;
     DL_FOREACH (catalog_client->saves, save)
         if (record.lineage.starts_count == 0 && catalog_client->catalog.checkpoints_count == 0 &&
-            save_is_partial(save))
+            !is_given_up(&catalog_client->places_record, save->id) && save_is_partial(save))
             return FAIL(&catalog_client->client.error,
                         "%s lacks its manifest or its shares, and there is no other checkpoint",
                         save->path);
@@ -216,6 +232,23 @@ bool catalog_client_refresh(struct catalog_client *catalog_client, struct ask_ca
     return true;
 }
 
+/* It has every checkpoint whole, so only a repair needs the running job. A record that cannot be
+ * read must not keep anyone from the checkpoints. */
+static bool look_in_place(struct catalog_client *catalog_client, struct ask_catalog request)
+{
+    struct client *client = &catalog_client->client;
+    struct error error;
+    if (request.verification != 0 && client_is_live(client) &&
+        catalog_client_refresh(catalog_client, request))
+        return true;
+    struct database *database = client_open_database(client, &error);
+    if (database != NULL)
+        database_read_record(database, &catalog_client->places_record, catalog_client->arena,
+                             &error);
+    database_close(database);
+    return look_in_folders(catalog_client, NULL, client->dir, request.verification != 0);
+}
+
 bool catalog_client_open(struct catalog_client *catalog_client, const struct options *options,
                          struct ask_catalog request)
 {
@@ -223,8 +256,8 @@ bool catalog_client_open(struct catalog_client *catalog_client, const struct opt
         (struct catalog_client){.disk = disk_any(NULL), .arena = or_abort(arena_new())};
     client_open(&catalog_client->client, options);
     const char *dir = catalog_client->client.dir;
-    if (path_is_in_bucket(dir))
-        return look_in_folders(catalog_client, NULL, dir, request.verification != 0);
+    if (catalog_client->client.place != NULL)
+        return look_in_place(catalog_client, request);
     if (dir != NULL && options->dir == NULL && options->checkpoint_dir != NULL)
         dir = NULL;
     else if (client_is_live(&catalog_client->client) &&

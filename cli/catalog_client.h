@@ -19,6 +19,7 @@ struct catalog_client {
     struct arena *arena;
     struct save *saves;
     struct strings texts;
+    struct record places_record; /* Zeroed unless --dir is a place that has one. */
 };
 
 /* With a `verification` in the request, the copies of a job that is not running are checked here.

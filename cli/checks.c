@@ -152,5 +152,6 @@ void checks_on_machine(struct checks *checks, const struct options *options)
     check_versions(checks);
     check_limits(checks);
     check_gpus(checks, options);
-    check_disk(checks, options_dir(options));
+    if (!path_is_in_bucket(options->dir))
+        check_disk(checks, options_dir(options));
 }

@@ -5,27 +5,92 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/net/probe.h"
 #include "common/os/clock.h"
 #include "common/os/folder.h"
 #include "common/os/log.h"
 #include "common/util/xalloc.h"
-#include "coord/database/database.h"
 
 enum { PATIENCE_MS = 5000, REPEAT_MS = 250, PROBE_AFTER_MS = 500, STARTING_PAUSE_MS = 20 };
+
+/* A place is read at most this often. If its record looks old, its coordinator is still asked, but
+ * briefly, since that may be the fault of a clock. */
+enum { READ_PLACE_MS = 500, SHORT_PATIENCE_MS = 750 };
+
+static bool is_place(const char *dir)
+{
+    return path_is_in_bucket(dir) ||
+           (access(path_format("%s/" PLACE_FOLDER, dir).text, F_OK) == 0 &&
+            access(path_format("%s/" DATABASE_FILE, dir).text, F_OK) != 0);
+}
+
+/* A record that has once been read stands while the place is out of reach. */
+static bool read_place(struct client *client, struct error *error)
+{
+    struct place_record record;
+    if (client->read_at_ms != 0 && clock_now_ms() < client->read_at_ms + READ_PLACE_MS)
+        return client->has_read;
+    if (place_read_record(client->place, &record, error)) {
+        json_decref(client->record.json);
+        client->record = record;
+        client->has_read = true;
+    }
+    client->read_at_ms = clock_now_ms();
+    return client->has_read;
+}
+
+static bool has_open_term(struct client *client)
+{
+    return read_place(client, &client->error) && client->record.term.id != 0 &&
+           !client->record.term.is_over;
+}
+
+static bool explain_no_job(struct client *client)
+{
+    return client->place != NULL && !client->has_read
+               ? false
+               : FAIL(&client->error, "no job is running in %s", client->dir);
+}
+
+struct database *client_open_database(struct client *client, struct error *error)
+{
+    enum { TRIES = 3 };
+    if (client->place == NULL)
+        return database_open(client->dir, false, error);
+    struct database *database = NULL;
+    for (int i = 0; i < TRIES && database == NULL; i++) {
+        client->read_at_ms = i == 0 ? client->read_at_ms : 0;
+        if (!read_place(client, &client->error)) {
+            *error = client->error;
+            return NULL;
+        }
+        if (client->record.json == NULL) {
+            error_set(error, "there is no job in %s; give --dir the place of `paceline join`",
+                      client->dir);
+            return NULL;
+        }
+        database = mirror_load(client->place, &client->record, NULL, error);
+    }
+    return database;
+}
 
 void client_open(struct client *client, const struct options *options)
 {
     *client = (struct client){options, .net = net_new(&client->key)};
     if (options->coord.host[0] == '\0')
         client->dir = options_dir(options);
+    if (client->dir != NULL && is_place(client->dir))
+        client->place = place_open(client->dir, NULL);
 }
 
 int client_close(struct client *client, bool ok)
 {
     net_close(client->socket);
     net_free(client->net);
+    place_close(client->place);
+    json_decref(client->record.json);
     if (ok && (fflush(stdout) != 0 || ferror(stdout)))
         ok = FAIL(&client->error, "cannot write the output: %s", strerror(errno));
     if (!ok)
@@ -42,11 +107,34 @@ bool client_write(struct client *client, const char *path, const char *text)
            FAIL(&client->error, "cannot write %s: %s; choose another place", path, strerror(errno));
 }
 
-bool client_is_live(const struct client *client)
+/* One coordinator may just have resigned, and the next be about to take over. */
+static bool is_being_handed_over(const struct client *client)
 {
+    const struct place_record *record = &client->record;
+    return record->term.is_over && !job_has_ended(record->term.outcome) &&
+           record->term.nodes_up > 0 && record->age_ms < EXPIRY_MS;
+}
+
+bool client_is_live(struct client *client)
+{
+    if (client->place != NULL)
+        return has_open_term(client) ? client->record.age_ms < EXPIRY_MS ||
+                                           (client->answered_at_ms != 0 &&
+                                            clock_now_ms() < client->answered_at_ms + PATIENCE_MS)
+                                     : is_being_handed_over(client);
     return client->dir == NULL || folder_lock_holder(client->dir, COORD_LOCK) != 0 ||
            folder_lock_holder(client->dir, RUN_LOCK) != 0 ||
            folder_lock_holder(client->dir, NODE_LOCK) != 0;
+}
+
+static bool find_contact(struct client *client, struct contact *contact)
+{
+    if (client->place == NULL)
+        return contact_read(options_dir(client->options), contact, &client->error);
+    if (!has_open_term(client))
+        return explain_no_job(client);
+    contact->job_id = client->record.term.job_id;
+    return address_parse(client->record.term.address, &contact->coord, &client->error);
 }
 
 /* A job that is just starting has no contact yet, or still its last run's. */
@@ -54,8 +142,8 @@ bool client_locate(struct client *client)
 {
     const struct options *options = client->options;
     struct contact contact = {0};
-    bool from_folder = (client->dir != NULL || options->dir != NULL) &&
-                       contact_read(options_dir(options), &contact, &client->error);
+    bool from_folder =
+        (client->dir != NULL || options->dir != NULL) && find_contact(client, &contact);
     if (client->dir == NULL)
         contact.coord = options->coord;
     else if (!from_folder)
@@ -127,8 +215,9 @@ struct message *client_ask(struct client *client, const struct message *request,
     struct message addressed = *request;
     struct address numeric;
     for (client->refused = false; !client->refused && clock_now_ms() < began_ms + PATIENCE_MS;) {
-        if (!client_is_live(client)) {
-            error_set(&client->error, "no job is running in %s", client->dir);
+        if (!client_is_live(client) && !(client->place != NULL && has_open_term(client) &&
+                                         clock_now_ms() < began_ms + SHORT_PATIENCE_MS)) {
+            explain_no_job(client);
             return NULL;
         }
         if (client_locate(client) && client->socket == NULL &&
@@ -142,9 +231,11 @@ struct message *client_ask(struct client *client, const struct message *request,
         addressed.envelope.job_id = client->contact.job_id;
         net_send_message(client->socket, 0, &addressed);
         struct message *message = client_listen(client, answer, clock_now_ms() + REPEAT_MS);
-        if (message != NULL)
+        if (message != NULL) {
+            client->answered_at_ms = clock_now_ms();
             return message;
-        if (clock_now_ms() >= probe_at_ms) {
+        }
+        if (clock_now_ms() >= probe_at_ms && client_is_live(client)) {
             probe_at_ms = clock_now_ms() + PATIENCE_MS;
             look_into_silence(client);
         }
@@ -190,7 +281,7 @@ struct message *client_status(struct client *client)
     bool live = client_is_live(client);
     struct error error;
     struct record record;
-    struct database *database = database_open(client->dir, false, &error);
+    struct database *database = client_open_database(client, &error);
     message = xcalloc(1, sizeof *message);
     *message = (struct message){MSG_STATUS, .arena = or_abort(arena_new()), .references = 1};
     if (database != NULL && database_read_record(database, &record, message->arena, &error)) {

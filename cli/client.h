@@ -5,6 +5,7 @@
 #include "cli/options.h"
 #include "common/net/contact.h"
 #include "common/net/net.h"
+#include "coord/database/mirror.h"
 
 struct client {
     const struct options *options;
@@ -17,6 +18,11 @@ struct client {
     struct address dialled;
     bool job_was_cut_short; /* By the stored status, which client_status() calls stopped. */
     struct error error;
+    /* These are for a --dir that is the place of a job. */
+    struct place *place;
+    struct place_record record;
+    bool has_read;
+    uint64_t read_at_ms, answered_at_ms;
 };
 
 void client_open(struct client *client, const struct options *options);
@@ -28,7 +34,10 @@ int client_close(struct client *client, bool ok);
 bool client_write(struct client *client, const char *path, const char *text);
 
 /* Whether there may be a coordinator to ask. */
-bool client_is_live(const struct client *client);
+bool client_is_live(struct client *client);
+
+/* A reader of the job's database, from its folder or its place. NULL on failure. */
+struct database *client_open_database(struct client *client, struct error *error);
 
 /* Fills in the contact and the key, from the flags and the folder. */
 bool client_locate(struct client *client);

@@ -49,6 +49,8 @@ static void start_coord(struct cluster *cluster)
     if (cluster->address.port == 0)
         strings_add(&arguments, "--new-cluster");
     options_forward(cluster->options, FLAGS_JOB, &arguments);
+    if (cluster->options->checkpoint_dir != NULL)
+        strings_add(&arguments, SHARED_DIR_NAME "=%s", cluster->options->checkpoint_dir);
     if (cluster->dashboard.port != 0)
         strings_add(&arguments, "--http=%s", address_format(&cluster->dashboard).text);
     start(cluster, &cluster->coord, &arguments, cluster->announcements_fd);

@@ -73,15 +73,17 @@ static int print_page(struct reader *reader)
     struct arena *arena = or_abort(arena_new());
     struct message *answer = NULL;
     struct events page = {0};
-    bool ok;
-    if (reader->database != NULL) {
-        ok = database_read_events(reader->database, reader->after, &page, arena, &client->error);
-    } else {
+    if (reader->database == NULL) {
         answer = client_ask(
             client, &(struct message){MSG_ASK_EVENTS, .ask_events = {reader->after}}, MSG_EVENTS);
-        ok = answer != NULL;
-        page = ok ? answer->events : page;
+        page = answer != NULL ? answer->events : page;
     }
+    /* A place lacks only the last seconds, and can be read from outside the job's network. */
+    if (answer == NULL && reader->database == NULL && client->place != NULL)
+        reader->database = client_open_database(client, &client->error);
+    bool ok = answer != NULL ||
+              (reader->database != NULL &&
+               database_read_events(reader->database, reader->after, &page, arena, &client->error));
     EACH (event, &page, events)
         take(reader, event);
     message_unref(answer);
@@ -95,6 +97,10 @@ static bool print_news(struct reader *reader)
     do
         count = print_page(reader);
     while (count == EVENTS_PER_PAGE);
+    if (reader->client.place != NULL) {
+        database_close(reader->database);
+        reader->database = NULL;
+    }
     return count >= 0;
 }
 
@@ -122,10 +128,10 @@ int command_events(const struct options *options)
     struct reader reader = {0};
     struct client *client = &reader.client;
     client_open(client, options);
-    if (client->dir != NULL)
+    if (client->dir != NULL && client->place == NULL)
         reader.database = database_open(client->dir, false, &client->error);
-    bool ok = (reader.database != NULL || client_is_live(client)) && print_news(&reader) &&
-              (!options->follow || follow(&reader));
+    bool ok = (reader.database != NULL || client->place != NULL || client_is_live(client)) &&
+              print_news(&reader) && (!options->follow || follow(&reader));
     database_close(reader.database);
     return client_close(client, ok);
 }

@@ -16,19 +16,19 @@
 /* The copy is made here, where no scan looks, and then renamed. */
 #define STAGING_FOLDER ".init-from"
 
-struct place {
+struct source_place {
     struct path folder;
     uint64_t step; /* 0 for the newest checkpoint. */
     bool has_step;
 };
 
-static struct place parse_place(const char *text)
+static struct source_place parse_place(const char *text)
 {
     const char *at = strrchr(text, '@');
     if (at == NULL || at[1] == '\0' || at[1 + strspn(at + 1, "0123456789")] != '\0')
-        return (struct place){path_format("%s", text)};
-    return (struct place){path_format("%.*s", (int)(at - text), text), strtoull(at + 1, NULL, 10),
-                          true};
+        return (struct source_place){path_format("%s", text)};
+    return (struct source_place){path_format("%.*s", (int)(at - text), text),
+                                 strtoull(at + 1, NULL, 10), true};
 }
 
 static bool is_same_folder(const char *a, const char *b)
@@ -45,7 +45,7 @@ bool fork_spares_source(const struct options *options, struct error *error)
 {
     if (options->init_from == NULL)
         return true;
-    struct place place = parse_place(options->init_from);
+    struct source_place place = parse_place(options->init_from);
     if (!text_is_utf8(options->init_from) || place.folder.text[0] == '\0')
         return FAIL(error, "--init-from needs a folder's path, in UTF-8");
     return (!is_same_folder(place.folder.text, options_dir(options)) &&
@@ -114,7 +114,7 @@ static bool read_manifests(const struct options *options, struct own_job *own, s
 }
 
 static const struct checkpoint *choose(const struct catalog_client *source,
-                                       const struct place *place, struct error *error)
+                                       const struct source_place *place, struct error *error)
 {
     const struct checkpoint *chosen = NULL;
     struct strbuf steps = {""};
@@ -287,7 +287,7 @@ static struct path choose_storage(const struct options *options)
 
 static bool fork_job(const struct options *options, struct arena *arena, struct error *error)
 {
-    struct place place = parse_place(options->init_from);
+    struct source_place place = parse_place(options->init_from);
     struct path storage = choose_storage(options);
     struct copying copying = {.arena = arena};
     struct ask_catalog request = {.pin_newest = true};
@@ -317,18 +317,26 @@ static bool is_this_fork(const struct options *options, const struct origin *ori
                 options->checkpoint_dir == NULL ? "" : " and " SHARED_DIR_NAME);
 }
 
-bool fork_prepare(const struct options *options, struct error *error)
+static bool fork_once(const struct options *options, bool has_database, struct error *error)
 {
-    if (options->init_from == NULL)
-        return true;
     struct arena *arena = or_abort(arena_new());
     struct own_job own = {0};
-    bool ok = folder_lock(options_dir(options), COORD_LOCK, error) &&
-              read_record(options_dir(options), &own, arena, error) &&
+    bool ok = (!has_database || read_record(options_dir(options), &own, arena, error)) &&
               (own.has_checkpoint || read_manifests(options, &own, arena, error)) &&
               (own.has_checkpoint ? is_this_fork(options, &own.origin, error)
                                   : fork_job(options, arena, error));
     arena_free(arena);
     buckets_disconnect();
     return ok;
+}
+
+bool fork_prepare(const struct options *options, struct error *error)
+{
+    return options->init_from == NULL || (folder_lock(options_dir(options), COORD_LOCK, error) &&
+                                          fork_once(options, true, error));
+}
+
+bool fork_prepare_in_place(const struct options *options, struct error *error)
+{
+    return fork_once(options, false, error);
 }

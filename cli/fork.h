@@ -14,4 +14,7 @@ bool fork_spares_source(const struct options *options, struct error *error);
  * been forked already. */
 bool fork_prepare(const struct options *options, struct error *error);
 
+/* The same for a job in a place, which has all of its checkpoints. */
+bool fork_prepare_in_place(const struct options *options, struct error *error);
+
 #endif

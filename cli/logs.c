@@ -130,6 +130,13 @@ int command_logs(const struct options *options)
     }
     if (search.shown > 0)
         return client_close(&client, true);
+    if (client.place != NULL && !client_is_live(&client)) {
+        error_set(&client.error,
+                  "no job is running in %s, and the logs stay on each machine; give "
+                  "--dir the scratch folder of a `paceline join`",
+                  client.dir);
+        return client_close(&client, false);
+    }
     if (!client_is_live(&client)) {
         error_set(&client.error,
                   "%s holds no log%s%s; check --dir and the worker's name, as in n0.0", client.dir,

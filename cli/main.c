@@ -4,26 +4,19 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "broker/io/main.h"
 #include "broker/io/subreaper.h"
 #include "checkpoint/io/service.h"
-#include "cli/access.h"
 #include "cli/catalog_client.h"
 #include "cli/commands.h"
 #include "cli/fork.h"
-#include "cli/gpus.h"
 #include "cli/places.h"
+#include "cli/usage.h"
 #include "common/os/folder.h"
 #include "common/os/log.h"
 #include "common/util/text.h"
-#include "coord/io/main.h"
 #include "worker/paceline.h"
 
-/* What any command may have open at once, what a node has more, and what it has for each worker
- * and each peer. These are measured on a small model that saves often. */
-enum { BASE_DESCRIPTORS = 40, NODE_DESCRIPTORS = 56, WORKER_DESCRIPTORS = 5, PEER_DESCRIPTORS = 3 };
-
-enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, WORKER, OUTPUT, PROGRAM };
+enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, WORKER, OUTPUT, PROGRAM, PLACE_AND_PROGRAM };
 
 struct command {
     const char *name;
@@ -34,89 +27,13 @@ struct command {
     const char *file; /* An example of its OUTPUT. */
 };
 
-static int wrong_usage(const char *command, const char *text)
-{
-    log_error("%s\nSee `paceline %s%s--help`.", text, command, command[0] == '\0' ? "" : " ");
-    return EXIT_USAGE;
-}
-
-/* libzmq aborts if it cannot set itself up, and a lock that cannot be opened looks free. */
-static bool has_descriptors(uint64_t count)
-{
-    struct error error;
-    if (descriptors_are_spare((unsigned)count, &error))
-        return true;
-    log_error("cannot start with fewer than %" PRIu64 " free descriptors: %s", count, error.text);
-    return false;
-}
-
-static uint64_t descriptors_of_node(uint64_t workers, uint64_t peers)
-{
-    return BASE_DESCRIPTORS + NODE_DESCRIPTORS + WORKER_DESCRIPTORS * workers +
-           PEER_DESCRIPTORS * peers;
-}
-
-/* Returns 0, or an exit status. */
-static int find_gpus(const char *command, const struct options *options, struct gpus *gpus)
-{
-    struct error error;
-    int status = gpus_find(options, gpus, &error);
-    if (status == EXIT_FAILED)
-        log_error("%s", error.text);
-    return status == EXIT_USAGE ? wrong_usage(command, error.text) : status;
-}
-
-static bool is_async(const struct options *options)
-{
-    return options->mode != NULL && strcmp(options->mode, "async") == 0;
-}
-
-static bool is_bf16(const char *type)
-{
-    return type != NULL && strcmp(type, "bfloat16") == 0;
-}
-
-static bool is_unknown_type(const char *type)
-{
-    return type != NULL && !is_bf16(type) && strcmp(type, "float32") != 0;
-}
-
-/* NULL if there is none. */
-static const char *find_mode_problem(const struct options *options)
-{
-    if (options->mode != NULL && !is_async(options) && strcmp(options->mode, "sync") != 0)
-        return "--mode must be sync or async";
-    if (is_async(options) && options->exact)
-        return "--exact cannot work with --mode async, where the order of updates is not fixed; "
-               "leave one of them out";
-    if (is_unknown_type(options->wire))
-        return "--wire must be float32 or bfloat16";
-    if (is_bf16(options->wire) && options->exact)
-        return "--exact cannot work with --wire bfloat16, whose rounding depends on which node has "
-               "which slots; leave one of them out";
-    if (is_bf16(options->wire) && is_async(options))
-        return "--wire bfloat16 is for sync mode; leave it out";
-    if (is_unknown_type(options->nccl_type))
-        return "--nccl-type must be float32 or bfloat16";
-    if (is_bf16(options->nccl_type) && options->exact)
-        return "--exact cannot work with --nccl-type bfloat16, whose rounding depends on which "
-               "worker has which slots; leave one of them out";
-    if (is_bf16(options->nccl_type) && is_async(options))
-        return "--nccl-type bfloat16 is for sync mode; leave it out";
-    if (!is_async(options) && options->staleness != NEVER)
-        return "--staleness is for async mode; add --mode async, or leave it out";
-    return NULL;
-}
-
 static int command_run(const struct options *given)
 {
     struct options options = *given;
     struct gpus gpus;
     struct error error;
-    if (find_mode_problem(given) != NULL)
-        return wrong_usage("run", find_mode_problem(given));
-    int status = find_gpus("run", &options, &gpus);
-    if (status != 0)
+    int status = check_mode("run", given);
+    if (status != 0 || (status = find_gpus("run", &options, &gpus)) != 0)
         return status;
     if (!options.workers_given && gpus.items_count > 0) {
         error_set(&error,
@@ -138,132 +55,7 @@ static int command_run(const struct options *given)
     return run_cluster(&options, &gpus);
 }
 
-static int command_coord(const struct options *options)
-{
-    const char *threads = getenv("OMP_NUM_THREADS");
-    struct key key;
-    struct error error;
-    log_as_daemon();
-    if (!key_load(options->key, &key, &error))
-        return wrong_usage("coord", error.text);
-    if (options->plain_bulk && !key.present)
-        return wrong_usage("coord",
-                           "--plain-bulk needs a --key, without which nothing is encrypted");
-    if (find_mode_problem(options) != NULL)
-        return wrong_usage("coord", find_mode_problem(options));
-    struct path shared_dir =
-        path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
-
-    if (!(options->supervised || places_try_bucket(options, false, &error)) ||
-        !fork_prepare(options, &error)) {
-        log_error("%s", error.text);
-        return EXIT_FAILED;
-    }
-    descriptors_watch("the coordinator");
-    return coord_main(&(struct coord_options){
-        .dir = options_dir(options),
-        .shared_dir = options->checkpoint_dir == NULL ? NULL : shared_dir.text,
-        .listen = options->listen.host[0] == '\0' ? (struct address){"127.0.0.1", COORD_PORT}
-                                                  : options->listen,
-        .key = &key,
-        .key_file = options->key,
-        .insecure = options->insecure,
-        .new_cluster = options->new_cluster,
-        .http = options->http,
-        .http_names = options->http_names,
-        .supervised = options->supervised,
-        .job = {.exact = options->exact,
-                .async = is_async(options),
-                .wire_bf16 = is_bf16(options->wire),
-                .nccl_bf16 = is_bf16(options->nccl_type),
-                .staleness = options->staleness,
-                .min_nodes = (uint32_t)options->min_nodes,
-                .max_restarts = (uint32_t)options->max_restarts,
-                .keep = (uint32_t)options->keep,
-                .threads = threads == NULL ? 0 : (uint32_t)strtoul(threads, NULL, 10),
-                .patience_ms = options->patience_ms,
-                .hang_timeout_ms = options->hang_timeout_ms,
-                .checkpoint_every = options->checkpoint_every,
-                .checkpoint_interval_ms = options->checkpoint_interval * 1000,
-                .resume_from = options->resume_from,
-                .accept_changes = options->accept_changes,
-                .one_machine = options->supervised,
-                .plain_bulk = options->plain_bulk,
-                .version = PACE_VERSION}});
-}
-
-static int command_node(const struct options *options)
-{
-    char host[MAX_NODE_NAME + 2] = "";
-    struct error error;
-    log_as_daemon();
-    gethostname(host, sizeof host - 1);
-    const char *name = options->name == NULL ? host : options->name;
-    if (options->coord.port == 0)
-        return wrong_usage("node", "node needs --coord HOST:PORT, the coordinator's address");
-    if (options->advertise.host[0] != '\0' && options->advertise.port == 0)
-        return wrong_usage("node",
-                           "--advertise needs the port that other nodes are to dial, not 0");
-    if (options->advertise.host[0] != '\0' && address_is_wildcard(&options->advertise))
-        return wrong_usage("node", "--advertise needs an address that other nodes can dial; to "
-                                   "listen on all, use --listen");
-    if (options->pool != NULL && (options->name != NULL || options->dir != NULL))
-        return wrong_usage("node", "--pool chooses the node's --name and --dir; leave those out");
-    if (strcmp(name, ARCHIVE_NAME) == 0 && !options->supervised)
-        return wrong_usage(
-            "node",
-            "'" ARCHIVE_NAME
-            "' is the name of the coordinator's copy of the checkpoints; give another --name");
-    if (options->pool == NULL && !node_name_is_valid(name)) {
-        error_set(
-            &error,
-            "'%s' cannot be a node's name; give --name up to %d letters, digits, '.', '_' and "
-            "'-', starting with a letter or digit",
-            name, MAX_NODE_NAME);
-        return wrong_usage("node", error.text);
-    }
-    struct key key;
-    if (!key_load(options->key, &key, &error))
-        return wrong_usage("node", error.text);
-    struct gpus gpus;
-    int status = find_gpus("node", options, &gpus);
-    if (status != 0)
-        return status;
-    if (options->pool != NULL && !access_claim_folder(options->pool, host, &error)) {
-        log_error("%s", error.text);
-        return EXIT_FAILED;
-    }
-    uint64_t workers = options->workers_given ? options->workers : max_u64(1, gpus.items_count);
-    struct path dir =
-        options->dir != NULL
-            ? path_format("%s", options->dir)
-            : path_format("%s/%s",
-                          options->pool == NULL ? DEFAULT_DIR "/" NODES_FOLDER : options->pool,
-                          name);
-    if (!has_descriptors(descriptors_of_node(workers, 0)))
-        return EXIT_FAILED;
-
-    descriptors_watch(name);
-    return node_main(&(struct node_options){
-        .name = name,
-        .dir = dir.text,
-        .coord = options->coord,
-        .listen = options->listen,
-        .advertise = options->advertise,
-        .key = &key,
-        .key_file = options->key,
-        .insecure = options->insecure,
-        .master_port = (uint16_t)options->master_port,
-        .open_master_port = options->open_master_port,
-        .workers = (uint32_t)workers,
-        .gpus = gpus,
-        .machine_workers = (uint32_t)max_u64(options->machine_workers, workers),
-        .supervised = options->supervised,
-        .also_hold = options->also_hold,
-        .program = options->operands});
-}
-
-#define FINDS_JOB "It finds the job through --dir or --coord."
+#define FINDS_JOB "It finds the job through --dir, which may be its place, or --coord."
 #define WORKS_OFFLINE FINDS_JOB " With --dir it also works after the job has ended.\n"
 #define READS_FOLDERS                                                                              \
     FINDS_JOB " --dir may also be the folder of a job that has\nended, or a --checkpoint-dir, "    \
@@ -279,6 +71,13 @@ static const struct command commands[] = {
      "and stops; a second one ends everything at once. Starting again with the same --dir\n"
      "resumes, on any number of nodes and workers.\n\n"
      "Example: paceline run --nodes 2 --workers-per-node 2 --dir job -- ./train\n"},
+    {"join", command_join, FLAGS_JOB | FLAGS_JOIN, PLACE_AND_PROGRAM,
+     "Train on many machines, with this one command on each",
+     "PLACE [flags] -- PROGRAM [ARGUMENT...]",
+     "PLACE is s3://BUCKET/PREFIX or a shared folder, and holds the job and its checkpoints. The\n"
+     "first machine to come begins or resumes the job, and any takes over if that one is lost.\n"
+     "SIGTERM or Ctrl-C hands this machine's work on, or saves it if no other stays.\n\n"
+     "Example: paceline join s3://bucket/my-job --key job.key --workers 8 -- python train.py\n"},
     {"coord", command_coord, FLAGS_DIR | FLAGS_JOB | FLAGS_COORD, NO_OPERANDS,
      "Run a job's coordinator", "[flags]",
      "It tracks the nodes and decides who computes what. Without --checkpoint-dir it keeps a "
@@ -382,6 +181,11 @@ static bool check_operands(const struct command *command, const struct options *
                            struct error *error)
 {
     char **operands = options->operands;
+    if (command->operands == PLACE_AND_PROGRAM)
+        return (options->operands_before_dashes == 1 && operands[0][0] != '\0' &&
+                (operands[1] != NULL || options->workers == 0)) ||
+               FAIL(error, "join needs one place, and then a program after --, as in: paceline "
+                           "join s3://bucket/my-job -- ./train");
     if (command->operands == PROGRAM)
         return operands[0] != NULL || (command->run == command_node && options->workers == 0) ||
                FAIL(error, "%s needs a program for its workers, as in: paceline %s ... -- ./train",
@@ -406,8 +210,8 @@ static int dispatch(const struct command *command, char **words)
     if (!options_parse(&options, flags_of(command), command->operands == PROGRAM, words, &error) ||
         (!options.help &&
          (!check_operands(command, &options, &error) ||
-          !places_are_valid(&options, (command->flag_sets & FLAGS_SHARED_DIR) != 0, &error) ||
-          ((command->flag_sets & FLAGS_JOB) != 0 &&
+          !places_are_valid(&options, (command->flag_sets & FLAGS_CLIENT) != 0, &error) ||
+          ((command->flag_sets & (FLAGS_RUN | FLAGS_COORD)) != 0 &&
            !(folders_are_in_place(&options, &error) && fork_spares_source(&options, &error))))))
         status = wrong_usage(command->name, error.text);
     else if (options.help)
@@ -415,6 +219,7 @@ static int dispatch(const struct command *command, char **words)
     else
         status = has_descriptors(BASE_DESCRIPTORS) ? command->run(&options) : EXIT_FAILED;
     strings_clear(&options.also_hold);
+    strings_clear(&options.words);
     return status;
 }
 

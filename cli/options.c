@@ -22,19 +22,22 @@ struct flag {
     uint64_t least, most, initial; /* SECONDS are held as milliseconds. */
 };
 
+#define ANY_NODE (FLAGS_NODE | FLAGS_JOIN)
+#define AGREED (FLAGS_JOB | FLAGS_AGREED)
+
 /* As torchrun and Paddle's launcher spell them. */
 static const struct alias {
     const char *name, *flag;
     unsigned sets;
 } aliases[] = {
-    {"--selected_gpus", "--gpus", FLAGS_RUN | FLAGS_NODE},
+    {"--selected_gpus", "--gpus", FLAGS_RUN | ANY_NODE},
     {"--nnodes", "--nodes", FLAGS_RUN},
-    {"--nnodes", "--min-nodes", FLAGS_COORD},
+    {"--nnodes", "--min-nodes", FLAGS_COORD | FLAGS_JOIN},
     {"--nproc-per-node", "--workers-per-node", FLAGS_RUN},
     {"--nproc_per_node", "--workers-per-node", FLAGS_RUN},
-    {"--nproc-per-node", "--workers", FLAGS_NODE},
-    {"--nproc_per_node", "--workers", FLAGS_NODE},
-    {"--master_port", "--master-port", FLAGS_RUN | FLAGS_NODE},
+    {"--nproc-per-node", "--workers", ANY_NODE},
+    {"--nproc_per_node", "--workers", ANY_NODE},
+    {"--master_port", "--master-port", FLAGS_RUN | ANY_NODE},
     {"--max_restarts", "--max-restarts", FLAGS_JOB},
 };
 
@@ -51,55 +54,65 @@ static const struct flag flags[] = {
      "kill or freeze a random process at this mean interval", 10},
     {"gpus", "LIST", FLAGS_DOCTOR, TEXT, AT(gpus),
      .help = "the GPUs that must work, as in 0,1, or all"},
-    {"gpus", "LIST", FLAGS_RUN | FLAGS_NODE, TEXT, AT(gpus),
+    {"gpus", "LIST", FLAGS_RUN | ANY_NODE, TEXT, AT(gpus),
      .help = "as in 0,1, or all; workers take them in turn, by default one each"},
-    {"master-port", "PORT", FLAGS_RUN | FLAGS_NODE, NUMBER, AT(master_port),
+    {"master-port", "PORT", FLAGS_RUN | ANY_NODE, NUMBER, AT(master_port),
      "the workers' MASTER_PORT; 0 for a free one", 0, UINT16_MAX, 0},
-    {"open-master-port", NULL, FLAGS_RUN | FLAGS_NODE, SWITCH, AT(open_master_port),
+    {"open-master-port", NULL, FLAGS_RUN | ANY_NODE, SWITCH, AT(open_master_port),
      .help = "let other machines reach a script's store, in a job on one machine"},
     {"coord", "HOST:PORT", FLAGS_NODE | FLAGS_CLIENT, ADDRESS, AT(coord),
      .help = "the coordinator's address"},
-    {"name", "NAME", FLAGS_NODE, TEXT, AT(name),
+    {"name", "NAME", ANY_NODE, TEXT, AT(name),
      .help = "the node's name in the job (default: the host's)"},
-    {"workers", "M", FLAGS_NODE, NUMBER, AT(workers), "workers to start; 0 makes it a server", 0,
+    {"workers", "M", ANY_NODE, NUMBER, AT(workers), "workers to start; 0 makes it a server", 0,
      MAX_NODE_WORKERS, 1},
     {"listen", "HOST:PORT", FLAGS_COORD, ADDRESS, AT(listen),
      .help = "where to listen; port 0 finds a free one (default: 127.0.0.1:7400)"},
     {"listen", "HOST:PORT", FLAGS_NODE, ADDRESS, AT(listen),
      .help = "where to listen (default: towards the coordinator, on 7401 to 7432)"},
-    {"advertise", "HOST:PORT", FLAGS_NODE, ADDRESS, AT(advertise),
+    {"listen", "HOST:PORT", FLAGS_JOIN, ADDRESS, AT(listen),
+     .help = "where its node listens (default: this machine's address, on 7401 to 7432)"},
+    {"coord-port", "PORT", FLAGS_JOIN, NUMBER, AT(coord_port),
+     "where its coordinator listens; 0 for 7400 or the next free one", 0, UINT16_MAX, 0},
+    {"grace", "SECONDS", FLAGS_NODE, SECONDS, AT(grace_ms),
+     "how long it may take to leave after SIGTERM (default: 60)", 1000},
+    {"grace", "SECONDS", FLAGS_JOIN, SECONDS, AT(grace_ms),
+     "how long it may take to leave after SIGTERM (default: 120)", 1000},
+    {"advertise", "HOST:PORT", ANY_NODE, ADDRESS, AT(advertise),
      .help = "the address at which other nodes reach this one, if it differs"},
     {"key", "FILE", FLAGS_KEY, TEXT, AT(key), .help = "the job's key, from `paceline keygen`"},
-    {"plain-bulk", NULL, FLAGS_COORD, SWITCH, AT(plain_bulk),
+    {"plain-bulk", NULL, FLAGS_COORD | FLAGS_JOIN | FLAGS_AGREED, SWITCH, AT(plain_bulk),
      .help = "with --key, leave tensors unencrypted, for a trusted network"},
     {"if-missing", NULL, FLAGS_KEYGEN, SWITCH, AT(if_missing),
      .help = "keep a key that is there already"},
-    {"insecure", NULL, FLAGS_COORD | FLAGS_NODE, SWITCH, AT(insecure),
+    {"insecure", NULL, FLAGS_COORD | ANY_NODE, SWITCH, AT(insecure),
      .help = "listen beyond loopback, with no authentication or encryption"},
-    {"min-nodes", "N", FLAGS_COORD, NUMBER, AT(min_nodes),
+    {"min-nodes", "N", FLAGS_COORD | FLAGS_JOIN, NUMBER, AT(min_nodes),
      "nodes to wait for before the first step", 1, MAX_NODES, 1},
     {"dir", "DIR", FLAGS_DIR, TEXT, AT(dir), .help = "the job's folder (default: " DEFAULT_DIR ")"},
     {"dir", "DIR", FLAGS_NODE, TEXT, AT(dir),
      .help = "its logs and checkpoint shares (default: " DEFAULT_DIR "/nodes/NAME)"},
-    {"pool", "DIR", FLAGS_NODE, TEXT, AT(pool),
+    {"dir", "DIR", FLAGS_JOIN, TEXT, AT(dir),
+     .help = "scratch for its logs and checkpoint shares (default: paceline-scratch/NAME)"},
+    {"pool", "DIR", ANY_NODE, TEXT, AT(pool),
      .help = "take the first free folder in DIR as its --dir and --name: n0, n1..."},
-    {"exact", NULL, FLAGS_JOB, SWITCH, AT(exact),
+    {"exact", NULL, AGREED, SWITCH, AT(exact),
      .help = "add in one fixed order: the same bits on any number of workers"},
-    {"mode", "sync|async", FLAGS_JOB, TEXT, AT(mode),
+    {"mode", "sync|async", AGREED, TEXT, AT(mode),
      .help = "async has servers apply each worker's steps as they come (default: sync)"},
-    {"wire", "TYPE", FLAGS_JOB, TEXT, AT(wire),
+    {"wire", "TYPE", AGREED, TEXT, AT(wire),
      .help = "bfloat16 rounds gradients and large sums between nodes (default: float32)"},
-    {"nccl-type", "TYPE", FLAGS_JOB, TEXT, AT(nccl_type),
+    {"nccl-type", "TYPE", AGREED, TEXT, AT(nccl_type),
      .help = "bfloat16 has NCCL add a node's gradients in 16 bits (default: float32)"},
-    {"staleness", "N", FLAGS_JOB, NUMBER, AT(staleness),
+    {"staleness", "N", AGREED, NUMBER, AT(staleness),
      "in async mode, the most updates that a gradient may miss (default: 8 per worker)", 0,
      INT32_MAX, NEVER},
-    {"checkpoint-every", "STEPS", FLAGS_JOB, NUMBER, AT(checkpoint_every),
+    {"checkpoint-every", "STEPS", AGREED, NUMBER, AT(checkpoint_every),
      "save at each multiple of STEPS; 0 for never", 0, MAX_BYTES, 0},
-    {"checkpoint-interval", "SECONDS", FLAGS_JOB, NUMBER, AT(checkpoint_interval),
+    {"checkpoint-interval", "SECONDS", AGREED, NUMBER, AT(checkpoint_interval),
      "save after this long without a save; 0 for never", 0, UINT32_MAX, 300},
-    {"keep", "N", FLAGS_JOB, NUMBER, AT(keep), "checkpoints to keep", 1, 1000, 3},
-    {"checkpoint-dir", "DIR", FLAGS_JOB, TEXT, AT(checkpoint_dir),
+    {"keep", "N", AGREED, NUMBER, AT(keep), "checkpoints to keep", 1, 1000, 3},
+    {"checkpoint-dir", "DIR", FLAGS_RUN | FLAGS_COORD, TEXT, AT(checkpoint_dir),
      .help = "keep a further, complete copy in a shared folder, or in s3://BUCKET/PREFIX"},
     {"checkpoint-dir", "DIR", FLAGS_SHARED_DIR, TEXT, AT(checkpoint_dir),
      .help = "the job's further copy; without --dir, only that is read"},
@@ -113,11 +126,11 @@ static const struct flag flags[] = {
      .help = "the part of the state, such as optimizer (default: model)"},
     {"step", "STEP", FLAGS_EXPORT, NUMBER, AT(step), "the checkpoint's step; 0 for the newest", 0,
      MAX_BYTES, 0},
-    {"max-restarts", "N", FLAGS_JOB, NUMBER, AT(max_restarts),
+    {"max-restarts", "N", AGREED, NUMBER, AT(max_restarts),
      "restarts of each worker, or of all fixed ranks, after own errors", 0, INT32_MAX, 3},
-    {"patience", "SECONDS", FLAGS_JOB, SECONDS, AT(patience_ms),
+    {"patience", "SECONDS", AGREED, SECONDS, AT(patience_ms),
      "wait this long for a late worker (default: 4 steps' time, at least 1)", 1},
-    {"hang-timeout", "SECONDS", FLAGS_JOB, SECONDS, AT(hang_timeout_ms),
+    {"hang-timeout", "SECONDS", AGREED, SECONDS, AT(hang_timeout_ms),
      "replace a worker that is stuck for this long; 0 for never", .initial = 1800000},
     {"http", "[HOST:]PORT", FLAGS_JOB, ADDRESS, AT(http),
      .help = "serve a dashboard and /metrics; the host is 127.0.0.1 unless given"},
@@ -131,6 +144,9 @@ static const struct flag flags[] = {
     {"supervised", NULL, FLAGS_COORD | FLAGS_NODE | FLAGS_DOCTOR, SWITCH, .offset = AT(supervised)},
     {"new-cluster", NULL, FLAGS_COORD, SWITCH, .offset = AT(new_cluster)},
     {"machine-workers", "N", FLAGS_NODE, NUMBER, AT(machine_workers), NULL, 0, UINT32_MAX, 0},
+    {"role", "ROLE", FLAGS_JOIN, TEXT, .offset = AT(role)},
+    {"own-name", "NAME", FLAGS_JOIN, TEXT, .offset = AT(own_name)},
+    {"own-dir", "DIR", FLAGS_JOIN, TEXT, .offset = AT(own_dir)},
     {"for-node", "NAME", FLAGS_DOCTOR, TEXT, .offset = AT(for_node)},
     {"also-hold", "DIR", FLAGS_NODE, TEXTS, .offset = AT(also_hold)},
 };
@@ -274,9 +290,14 @@ bool options_parse(struct options *options, unsigned sets, bool program, char **
     bool in_flags = true;
     char **operand = words;
     *options = (struct options){.operands = words};
+    strings_add_all(&options->words, words);
+    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
+        if (flag->kind == NUMBER || flag->kind == SECONDS)
+            *(uint64_t *)((char *)options + flag->offset) = flag->initial;
     for (char **at = words; *at != NULL && !options->help; at++) {
         if (!in_flags || (*at)[0] != '-') {
             *operand++ = *at;
+            options->operands_before_dashes += in_flags;
             in_flags = in_flags && !program;
         } else if (strcmp(*at, "--") == 0) {
             in_flags = false;
@@ -293,13 +314,9 @@ bool options_parse(struct options *options, unsigned sets, bool program, char **
     /* A --dir on the command line beats a PACELINE_COORD that is set for a whole container. */
     bool dir_names_job = options->dir != NULL && (sets & FLAGS_CLIENT) != 0;
     for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
-        if (given[flag - flags])
-            continue;
-        if (flag->kind == NUMBER || flag->kind == SECONDS)
-            *(uint64_t *)((char *)options + flag->offset) = flag->initial;
-        if ((flag->sets & sets) != 0 && flag->help != NULL && !options->supervised &&
-            !options->help && !(dir_names_job && flag->offset == AT(coord)) &&
-            !take_variable(options, flag, error))
+        if (!given[flag - flags] && (flag->sets & sets) != 0 && flag->help != NULL &&
+            !options->supervised && !options->help &&
+            !(dir_names_job && flag->offset == AT(coord)) && !take_variable(options, flag, error))
             return false;
     }
     return true;

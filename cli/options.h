@@ -26,6 +26,8 @@ enum flag_set {
     FLAGS_DOCTOR = 1 << 12,
     FLAGS_FOLLOW = 1 << 13,
     FLAGS_TRACE = 1 << 14,
+    FLAGS_JOIN = 1 << 15,
+    FLAGS_AGREED = 1 << 16, /* Those that every `join` of a job must give alike. */
 };
 
 struct options {
@@ -34,17 +36,20 @@ struct options {
     struct address coord, listen, advertise, http; /* No host unless given. */
     bool accept_changes;
     bool exact, insecure, open_master_port, plain_bulk, if_missing, json, watch, follow, help;
-    uint64_t nodes, workers_per_node, servers, workers, min_nodes, master_port;
+    uint64_t nodes, workers_per_node, servers, workers, min_nodes, master_port, coord_port;
     uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval, resume_from, step;
     uint64_t staleness; /* NEVER unless given. */
-    uint64_t patience_ms, hang_timeout_ms, chaos_ms;
+    uint64_t patience_ms, hang_timeout_ms, chaos_ms, grace_ms;
     bool workers_given;
     /* From `run` to the processes that it starts. */
     bool supervised, new_cluster;
     uint64_t machine_workers;
     struct strings also_hold;
-    const char *for_node; /* From a node to its doctor. */
-    char **operands;      /* The program, or other words that are not flags. Ends in NULL. */
+    const char *for_node;                  /* From a node to its doctor. */
+    const char *role, *own_name, *own_dir; /* From `join` to the processes that it starts. */
+    struct strings words;                  /* As they were given. */
+    uint32_t operands_before_dashes;
+    char **operands; /* The program, or other words that are not flags. Ends in NULL. */
 };
 
 /* `words` ends in NULL, and is reordered. With `program`, flags end at its name. */

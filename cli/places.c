@@ -24,7 +24,8 @@ bool places_are_valid(const struct options *options, bool reads_bucket, struct e
 {
     if ((path_is_in_bucket(options->dir) && !reads_bucket) || path_is_in_bucket(options->pool))
         return FAIL(error, "this command needs a folder there, not a bucket; a job keeps its "
-                           "checkpoints in one with " SHARED_DIR_NAME);
+                           "checkpoints in one with " SHARED_DIR_NAME
+                           ", or as the place of `paceline join`");
     return is_valid("--dir", options->dir, error) && is_valid("--pool", options->pool, error) &&
            is_valid(SHARED_DIR_NAME, options->checkpoint_dir, error) &&
            is_valid("--init-from", options->init_from, error);

@@ -11,7 +11,7 @@
 static struct message *get_history(struct client *client)
 {
     struct database *database =
-        client->dir == NULL ? NULL : database_open(client->dir, false, &client->error);
+        client->dir == NULL ? NULL : client_open_database(client, &client->error);
     if (database == NULL)
         return client_ask(client, &(struct message){.type = MSG_ASK_HISTORY}, MSG_HISTORY);
     struct message *message = xcalloc(1, sizeof *message);

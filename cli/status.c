@@ -52,13 +52,20 @@ static void tell_outcome(const struct status *status)
     putchar('\n');
 }
 
-/* So that the job can be started again as soon as `stop` has returned. */
-static void wait_until_free(const char *dir)
+static bool is_taken(struct client *client, uint64_t term)
 {
+    if (client->place != NULL)
+        return client_is_live(client) && client->record.term.id == term;
+    return client->dir != NULL && (folder_lock_holder(client->dir, RUN_LOCK) != 0 ||
+                                   folder_lock_holder(client->dir, COORD_LOCK) != 0);
+}
+
+/* So that the job can be started again as soon as `stop` has returned. */
+static void wait_until_free(struct client *client)
+{
+    uint64_t term = client->record.term.id;
     fflush(stdout);
-    for (int turn = 0; dir != NULL && (folder_lock_holder(dir, RUN_LOCK) != 0 ||
-                                       folder_lock_holder(dir, COORD_LOCK) != 0);
-         turn++) {
+    for (int turn = 0; is_taken(client, term); turn++) {
         if (turn == LONG_EXIT_MS / EXIT_POLL_MS)
             log_info("waiting for the workers to exit");
         poll(NULL, 0, EXIT_POLL_MS);
@@ -103,6 +110,6 @@ int command_stop(const struct options *options)
         if (ended)
             break;
     }
-    wait_until_free(client.dir);
+    wait_until_free(&client);
     return client_close(&client, ok);
 }

@@ -15,8 +15,8 @@ void context_wake_now(struct coord *coord)
 void context_send(struct coord *coord, enum action_kind kind, uint64_t target,
                   struct message message)
 {
-    message.envelope =
-        (struct envelope){.job_id = coord->job.record.job_id, .plan = coord->change.fence};
+    message.envelope = (struct envelope){
+        .job_id = coord->job.record.job_id, .plan = coord->change.fence, .term = coord->term};
     outbox_send(coord->outbox, kind, target, &message);
 }
 

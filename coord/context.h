@@ -21,6 +21,7 @@ struct coord {
     struct job_options options;
     uint32_t pid;
     uint64_t random; /* Differs for each start of the coordinator. */
+    uint64_t term;   /* 0 unless the job lives in a place; see common/proto/term.h. */
     struct outbox *outbox;
     uint64_t now_ms, wake_at_ms;
     uint64_t advanced_ms; /* When the modules were last advanced. */
@@ -76,13 +77,19 @@ struct coord {
     struct shutdown shutdown;
 };
 
+/* The record is in the shared dir then, and the nodes' own disks may go with their machines. */
+static inline bool context_has_place(const struct coord *coord)
+{
+    return coord->term != 0;
+}
+
 /* Whether the time has come. If it has not, the coordinator is woken then. */
 bool context_is_due(struct coord *coord, uint64_t at_ms);
 
 /* Asks for another event at once, so that earlier modules see what a later one has done. */
 void context_wake_now(struct coord *coord);
 
-/* Puts a message in the outbox, marked with the job id and the current fence. */
+/* Puts a message in the outbox, marked with the job id, the current fence and the term. */
 void context_send(struct coord *coord, enum action_kind kind, uint64_t target,
                   struct message message);
 

@@ -51,6 +51,19 @@
 #include "coord/policy/startup_errors.h"
 #include "coord/policy/streams.h"
 
+static void report_restart(struct coord *coord, const struct coord_config *config)
+{
+    if (config->was_handed_over)
+        events_emit(coord, EVENT_NODE_JOINED, config->node, NULL, "%s coordinates from now on",
+                    config->node);
+    else if (context_has_place(coord))
+        events_emit(coord, EVENT_COORDINATOR_RESTARTED, config->node, NULL,
+                    "the coordinator was lost, and %s has taken over", config->node);
+    else
+        events_emit(coord, EVENT_COORDINATOR_RESTARTED, NULL, NULL,
+                    "the coordinator has restarted");
+}
+
 struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms)
 {
     const struct record *record = config->record;
@@ -59,6 +72,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     coord->options = config->job;
     coord->pid = config->pid;
     coord->random = config->random;
+    coord->term = config->term;
     coord->outbox = outbox;
     coord->now_ms = now_ms;
     restore_from_record(coord, record, config->shared_dir, new_run);
@@ -76,6 +90,8 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     if (!new_run) {
         faults_restore(coord, &record->status);
         nodes_restore(coord, record);
+        report_restart(coord, config);
+        presence_take_account(coord, config->lost_node, config->silent_ms);
     }
     record_revise(coord);
     return coord;
@@ -114,6 +130,11 @@ bool coord_has_dismissed_all(const struct coord *coord)
     return coord->replication.closed;
 }
 
+enum job_state coord_outcome(const struct coord *coord)
+{
+    return coord->shutdown.has_resigned ? JOB_WAITING : coord->job.outcome;
+}
+
 uint64_t coord_pause_ms(const struct coord *coord)
 {
     return context_pause_ms(coord);
@@ -122,6 +143,9 @@ uint64_t coord_pause_ms(const struct coord *coord)
 static void on_message(struct coord *coord, struct message *message, uint64_t from)
 {
     bool is_of_job = message->envelope.job_id == coord->job.record.job_id;
+    /* Its sender has yet to learn of this coordinator, or seeks another that had this address. */
+    if (message->envelope.term != 0 && message->envelope.term != coord->term)
+        return;
     switch (message->type) {
     /* These come from brokers. The first two may be about another job. */
     case MSG_HEARTBEAT:
@@ -194,6 +218,9 @@ static void on_event(struct coord *coord, const struct coord_event *event)
         break;
     case COORD_STOP:
         lifecycle_on_signal(coord);
+        break;
+    case COORD_RESIGN:
+        shutdown_resign(coord);
         break;
     case COORD_HANGUP:
         presence_on_hangup(coord, event->from);
@@ -283,6 +310,7 @@ static void advance(struct coord *coord)
     history_advance(coord);
     shutdown_advance(coord);
     /* One revision of the record holds all that has been decided. */
+    persist_renew_term(coord);
     persist_if_changed(coord);
 }
 

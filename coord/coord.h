@@ -17,6 +17,12 @@ struct coord_config {
     const char *shared_dir; /* The absolute path of the --checkpoint-dir, or NULL. Borrowed. */
     uint64_t random;
     const struct history *history; /* The stored time series, or NULL. */
+    /* The rest is for a job that lives in a place. */
+    uint64_t term;
+    const char *node;      /* The node beside this coordinator. */
+    bool was_handed_over;  /* The last coordinator has resigned. */
+    const char *lost_node; /* One that has fallen silent with the last coordinator, or NULL. */
+    uint64_t silent_ms;    /* For how long the record's members are known to have been silent. */
 };
 
 enum coord_event_kind {
@@ -24,6 +30,7 @@ enum coord_event_kind {
     COORD_MESSAGE,
     COORD_STORED, /* The last record that was sent to the database is durable. */
     COORD_STOP,
+    COORD_RESIGN,           /* The node beside it has left, so another is to take over. */
     COORD_HANGUP,           /* The connection of `from` has closed. */
     COORD_DATABASE_PROBLEM, /* It cannot be written, as `text` says, or can be again if that is
                                NULL. */
@@ -52,6 +59,9 @@ uint64_t coord_job_id(const struct coord *coord);
 
 /* The job is over, and a node that came now would have nothing to do. */
 bool coord_has_dismissed_all(const struct coord *coord);
+
+/* How the job has ended, once the coordinator exits. JOB_WAITING if it has only resigned. */
+enum job_state coord_outcome(const struct coord *coord);
 
 /* For how long messages are only taken in, before all that follows from them is worked out. */
 uint64_t coord_pause_ms(const struct coord *coord);

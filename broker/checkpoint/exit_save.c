@@ -24,9 +24,12 @@ enum {
 
 bool exit_save_is_forced(const struct broker *broker)
 {
+    uint64_t last_chance_ms = broker->config.grace_ms == 0
+                                  ? LAST_CHANCE_MS
+                                  : min_u64(LAST_CHANCE_MS, broker->config.grace_ms / 3);
     return broker->draining && !broker->last_reply->dismissed &&
            (broker_coord_is_silent(broker) ||
-            broker->now_ms + LAST_CHANCE_MS >= broker->leave_at_ms);
+            broker->now_ms + last_chance_ms >= broker->leave_at_ms);
 }
 
 bool exit_save_holds_back(const struct broker *broker, const struct worker *worker)
@@ -238,7 +241,8 @@ static void log_save(struct broker *broker)
 {
     struct exit_save *exit_save = &broker->exit_save;
     struct strbuf text;
-    if (!exit_save->unannounced || !exit_save_is_forced(broker) || !exit_save_is_safe(broker))
+    if (broker->term.id != 0 || !exit_save->unannounced || !exit_save_is_forced(broker) ||
+        !exit_save_is_safe(broker))
         return;
     exit_save->unannounced = false;
     strbuf_set(&text,

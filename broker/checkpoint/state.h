@@ -28,7 +28,7 @@ struct storage {
     enum storage_kind kind;
     char *path; /* The shared dir's path, while this node is its writer or it is in a bucket. */
     bool only_moves; /* Another node is the writer, so this one only uploads and downloads. */
-    uint64_t term;
+    uint64_t writer_choice; /* As in a heartbeat reply. */
     uint32_t pid;
     bool started, dying; /* Both stay set until the service's exit is known. */
     uint64_t start_at_ms, stat_check_at_ms, busy_since_ms;

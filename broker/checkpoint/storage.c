@@ -349,12 +349,11 @@ static void follow_shared_dir(struct broker *broker, struct storage *storage)
     const char *wanted = only_moves                       ? reply->bucket
                          : text_is_set(reply->shared_dir) ? reply->shared_dir
                                                           : "";
-    uint64_t term = broker->last_reply->shared_dir_term == 0 ? storage->term
-                                                             : broker->last_reply->shared_dir_term;
+    uint64_t choice = reply->writer_choice == 0 ? storage->writer_choice : reply->writer_choice;
     /* While this node was out of touch, another may have been the shared dir's writer. */
-    bool is_stale = (term != storage->term && storage->path != NULL && !only_moves) ||
+    bool is_stale = (choice != storage->writer_choice && storage->path != NULL && !only_moves) ||
                     only_moves != storage->only_moves;
-    storage->term = term;
+    storage->writer_choice = choice;
     storage->only_moves = only_moves;
     if (!is_stale && strcmp(wanted, storage->path == NULL ? "" : storage->path) == 0)
         return;
@@ -465,7 +464,10 @@ static void maintain(struct broker *broker, struct storage *storage)
         storage->pruned_for != broker->saves.keep_digest &&
         count_requests(storage, MSG_PRUNE) <= reply->dismissed) {
         storage->pruned_for = broker->saves.keep_digest;
-        storage_ask(broker, storage, &(struct message){MSG_PRUNE, .prune = reply->keep}, 0);
+        storage_ask(broker, storage,
+                    &(struct message){MSG_PRUNE, .prune = reply->keep,
+                                      .envelope.term = broker->reply_message->envelope.term},
+                    0);
     }
     if (storage->kind == STORAGE_NODE)
         follow_mark(broker, storage);

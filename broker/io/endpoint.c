@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "broker/io/parent.h"
 #include "common/net/contact.h"
 #include "common/net/probe.h"
 #include "common/os/clock.h"
@@ -21,16 +22,37 @@ static bool is_told_to_stop(int signals, int wait_ms)
     return false;
 }
 
+/* The address in a place may be old, and by now another program's. */
+static enum finding probe_term(struct net *net, const struct node_order *order,
+                               struct meeting *meeting, struct error *error)
+{
+    enum finding finding = probe_coord(net, &order->coord, 0, meeting, error);
+    if (order->term.id == 0)
+        return finding;
+    if (finding != FOUND)
+        return order->is_alive ? finding : FOUND_NOTHING;
+    if (meeting->cluster_info->envelope.term == order->term.id)
+        return FOUND;
+    message_unref(meeting->cluster_info);
+    error_set(error, "%s is another coordinator than the one that the place names",
+              address_format(&order->coord).text);
+    return FOUND_NOTHING;
+}
+
 static int meet_coord(const struct node_options *options, struct net *net, int signals,
-                      struct meeting *meeting, struct error *error)
+                      struct node_order *order, struct meeting *meeting, struct error *error)
 {
     struct error said = {""};
     uint64_t speak_at_ms = clock_now_ms() + QUIET_MS;
     for (int pause_ms = FIRST_PAUSE_MS;;
          pause_ms = (int)min_u64(2 * (uint64_t)pause_ms, LONGEST_PAUSE_MS)) {
-        enum finding finding = probe_coord(net, &options->coord, 0, meeting, error);
+        enum finding finding = probe_term(net, order, meeting, error);
         if (finding == FOUND)
             return -1;
+        struct term probed = order->term;
+        if (options->follows_place && parent_take_order(order, false) &&
+            order->term.id != probed.id)
+            continue;
         if (finding != FOUND_NOTHING) {
             error_set(error, "%s: cannot join: %s", options->name, error->text);
             return EXIT_FAILED;
@@ -102,13 +124,16 @@ int endpoint_find(struct endpoint *endpoint, const struct node_options *options,
                   int signals, struct error *error)
 {
     struct meeting meeting;
-    int status = meet_coord(options, net, signals, &meeting, error);
+    endpoint->order.coord = options->coord;
+    if (options->follows_place && !parent_take_order(&endpoint->order, true))
+        return 0;
+    int status = meet_coord(options, net, signals, &endpoint->order, &meeting, error);
     if (status >= 0)
         return status;
     endpoint->coord = meeting.coord;
     if (!node_is_archive(options))
         status = listen_for_peers(endpoint, options, net, &meeting, error);
-    if (status < 0 &&
+    if (status < 0 && !options->follows_place &&
         !contact_leave(options->dir, &options->coord, meeting.cluster_info->envelope.job_id,
                        options->key_file, error))
         status = EXIT_FAILED;

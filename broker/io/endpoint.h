@@ -8,6 +8,7 @@
 
 struct endpoint {
     struct address coord, bound; /* Numeric. */
+    struct node_order order;     /* Whom to follow. Without a place, only its address is set. */
     struct address_text advertised;
     uint64_t token;
     struct net_socket *listener; /* The caller closes it. */

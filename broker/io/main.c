@@ -9,6 +9,7 @@
 #include "broker/io/children.h"
 #include "broker/io/debug_requests.h"
 #include "broker/io/master_port.h"
+#include "broker/io/parent.h"
 #include "broker/io/peers.h"
 #include "broker/io/reduce_pool.h"
 #include "broker/io/traces.h"
@@ -28,7 +29,7 @@ enum {
     WATCH_MS = HEARTBEAT_MS / 2,
 };
 
-enum { ITEM_SIGNALS, ITEM_COORD, ITEM_RELAY, ITEM_PEERS, ITEM_AUTH, FIXED_ITEMS };
+enum { ITEM_SIGNALS, ITEM_COORD, ITEM_RELAY, ITEM_PEERS, ITEM_AUTH, ITEM_PARENT, FIXED_ITEMS };
 
 struct node {
     const struct node_options *options;
@@ -39,6 +40,7 @@ struct node {
     struct net_socket *coord;
     struct net_socket *relay; /* NULL until it is needed. */
     struct lookup *coord_lookup;
+    bool coord_has_moved; /* Its new name has yet to be resolved. */
     struct peers peers;
     struct master master;
     bool master_used;
@@ -111,7 +113,7 @@ static void perform(struct node *node, const struct action *action)
         break;
     case DO_REDIAL:
         dial_coord(node, &error);
-        lookup_begin(&node->coord_lookup, &node->options->coord);
+        lookup_begin(&node->coord_lookup, &node->endpoint.order.coord);
         break;
     case DO_LOG:
         log_line((enum log_level)action->target, "%s: %s", node->options->name,
@@ -146,6 +148,14 @@ static void step(void *context, struct broker_event *event)
         perform(node, action);
 }
 
+/* The broker takes a step first, so that what it says is of this moment. */
+static void tell_parent(struct node *node)
+{
+    step(node, &(struct broker_event){.kind = ON_TIME});
+    struct coord_contact contact = broker_coord_contact(node->broker);
+    parent_tell(&contact);
+}
+
 static void read_coord(struct node *node)
 {
     struct arrival arrival;
@@ -161,6 +171,10 @@ static void read_coord(struct node *node)
             traces_answer(node->broker, &arrival.message->ask_trace, node->coord);
         else if (arrival.message != NULL)
             step(node, &(struct broker_event){ON_COORD_MESSAGE, .message = arrival.message});
+        /* The parent must know of the job's end before the place shows it. */
+        if (arrival.message != NULL && arrival.message->type == MSG_PLAN &&
+            node->options->follows_place)
+            tell_parent(node);
         message_unref(arrival.message);
     }
 }
@@ -217,11 +231,33 @@ static void follow_names(struct node *node)
 {
     struct error error;
     peers_follow_names(&node->peers);
-    if (!lookup_has_moved(&node->coord_lookup, &node->endpoint.coord))
+    struct address numeric = node->coord_has_moved ? (struct address){0} : node->endpoint.coord;
+    if (!lookup_has_moved(&node->coord_lookup, &numeric))
         return;
-    log_info("%s: %s is now at %s", node->options->name, node->options->coord.host,
-             node->endpoint.coord.host);
+    if (!node->coord_has_moved)
+        log_info("%s: %s is now at %s", node->options->name, node->endpoint.order.coord.host,
+                 numeric.host);
+    node->endpoint.coord = numeric;
+    node->coord_has_moved = false;
     dial_coord(node, &error);
+}
+
+static void read_parent(struct node *node)
+{
+    struct error error;
+    struct node_order *order = &node->endpoint.order;
+    uint64_t followed = order->term.id;
+    if (!parent_take_order(order, false) || order->term.id == followed)
+        return;
+    lookup_drop(&node->coord_lookup);
+    node->coord_has_moved = !address_is_numeric(&order->coord);
+    if (node->coord_has_moved) {
+        lookup_begin(&node->coord_lookup, &order->coord);
+    } else {
+        node->endpoint.coord = order->coord;
+        dial_coord(node, &error);
+    }
+    step(node, &(struct broker_event){ON_TERM, .term = &order->term});
 }
 
 static void serve(struct node *node)
@@ -230,6 +266,9 @@ static void serve(struct node *node)
         xcalloc(FIXED_ITEMS + children_max_poll_items(node->children), sizeof *items);
     uint64_t return_at_ms = 0;
     uint64_t watch_at_ms = 0;
+    bool has_parent = node->options->follows_place;
+    if (has_parent)
+        step(node, &(struct broker_event){ON_TERM, .term = &node->endpoint.order.term});
     while (node->exit_status < 0) {
         bool pending;
         items[ITEM_SIGNALS] = (zmq_pollitem_t){.fd = node->signals, .events = ZMQ_POLLIN};
@@ -237,9 +276,14 @@ static void serve(struct node *node)
         items[ITEM_RELAY] = net_poll_item(node->relay);
         items[ITEM_PEERS] = net_poll_item(node->endpoint.listener);
         items[ITEM_AUTH] = net_auth_item(node->endpoint.listener);
+        items[ITEM_PARENT] =
+            (zmq_pollitem_t){.fd = has_parent ? PARENT_FD : -1, .events = ZMQ_POLLIN};
         size_t count = children_poll_items(node->children, items + FIXED_ITEMS, &pending);
-        net_poll(items, FIXED_ITEMS + count, pending ? 0 : node->wake_at_ms);
+        net_poll(items, FIXED_ITEMS + count,
+                 pending ? 0 : min_u64(node->wake_at_ms, has_parent ? watch_at_ms : NEVER));
 
+        if (items[ITEM_PARENT].revents != 0)
+            read_parent(node);
         if (items[ITEM_COORD].revents != 0)
             read_coord(node);
         if (items[ITEM_RELAY].revents != 0)
@@ -257,6 +301,8 @@ static void serve(struct node *node)
             watch_master(node);
             follow_names(node);
             watch_connections(node);
+            if (has_parent)
+                tell_parent(node);
             watch_at_ms = now + WATCH_MS;
         }
         if (now >= node->wake_at_ms)
@@ -312,7 +358,8 @@ int node_main(const struct node_options *options)
                                                .memory = usable_memory(),
                                                .memory_available = machine_memory_available,
                                                .master_port = node.master.port,
-                                               .archive = node_is_archive(options)},
+                                               .archive = node_is_archive(options),
+                                               .grace_ms = options->grace_ms},
                        &node.outbox);
         serve(&node);
         net_linger(node.coord);

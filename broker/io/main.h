@@ -8,7 +8,7 @@
 #include "common/net/address.h"
 #include "common/net/key.h"
 #include "common/os/process.h"
-#include "common/proto/checkpoint.h"
+#include "common/proto/term.h"
 
 enum { MAX_GPUS = MAX_NODE_WORKERS };
 
@@ -16,6 +16,13 @@ enum { MAX_GPUS = MAX_NODE_WORKERS };
 struct gpus {
     uint32_t items[MAX_GPUS];
     uint32_t items_count; /* 0 for none. */
+};
+
+/* What `paceline join` sends its node on PARENT_FD. It gets a struct coord_contact back. */
+struct node_order {
+    struct term term;
+    struct address coord;
+    bool is_alive; /* That coordinator has been seen to write the record. */
 };
 
 struct node_options {
@@ -34,6 +41,8 @@ struct node_options {
     /* Folders of nodes that no longer run, whose checkpoints this node serves. */
     struct strings also_hold;
     char **program;
+    bool follows_place; /* It runs under `paceline join`, which says where the coordinator is. */
+    uint64_t grace_ms;
 };
 
 static inline bool node_is_archive(const struct node_options *options)

@@ -89,6 +89,8 @@ void links_follow(struct links *links, const struct plan *plan, uint64_t now_ms)
         }
         link->heard = before->heard;
         link->heard_at_ms = before->heard_at_ms;
+        link->their_term = before->their_term;
+        link->has_coord = before->has_coord;
         link->dialled_at_ms = before->dialled_at_ms;
         link->unheard_since_ms = before->unheard_since_ms;
         link->budget.in_flight = before->budget.in_flight;
@@ -183,6 +185,10 @@ void link_hear(struct link *link, const struct envelope *envelope, uint64_t now_
 {
     link->heard = true;
     link->heard_at_ms = now_ms;
+    if (envelope != NULL) {
+        link->their_term = envelope->term;
+        link->has_coord = envelope->has_coord;
+    }
     if (envelope != NULL && !envelope->deaf)
         link->unheard_since_ms = 0;
     else if (envelope != NULL && link->unheard_since_ms == 0)
@@ -333,6 +339,12 @@ void links_discount_absence(struct links *links, uint64_t absence_ms)
 void links_set_time(struct links *links, uint64_t now_us)
 {
     links->self.at_us = (int64_t)now_us;
+}
+
+void links_set_coord(struct links *links, uint64_t term, bool has_coord)
+{
+    links->self.term = term;
+    links->self.has_coord = has_coord;
 }
 
 void links_set_job(struct links *links, uint64_t job_id)

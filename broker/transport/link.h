@@ -55,6 +55,8 @@ struct link {
     const char *address; /* Borrowed from the plan. */
     struct arrivals since[RECENT_MARKS];
     int64_t their_lag_us;
+    uint64_t their_term; /* These two are as in the peer's last envelope. */
+    bool has_coord;
 };
 
 struct links {
@@ -77,6 +79,7 @@ void links_init(struct links *links, struct links_config config);
 
 /* These set fields of the envelopes that are sent from now on. */
 void links_set_job(struct links *links, uint64_t job_id);
+void links_set_coord(struct links *links, uint64_t term, bool has_coord);
 void links_set_time(struct links *links, uint64_t now_us);
 
 /* This process was frozen for that long, which must not count as the peers' silence. */

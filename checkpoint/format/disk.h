@@ -29,6 +29,8 @@ struct disk {
     bool (*remove)(struct disk *disk, const char *path, struct error *error);
     /* A random id that keeps apart the temporary files of two writers to one shared dir. */
     uint32_t writer;
+    /* The id of the term in the record of a job's place, or 0 if it has none. */
+    bool (*read_term)(struct disk *disk, const char *place, uint64_t *term, struct error *error);
 };
 
 #define TEMPORARY_ENDING ".%08x.tmp"

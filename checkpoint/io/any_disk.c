@@ -6,6 +6,7 @@
 
 #include "checkpoint/io/real_disk.h"
 #include "common/os/clock.h"
+#include "common/place/place.h"
 #include "common/s3/objects.h"
 #include "common/util/path.h"
 
@@ -93,12 +94,25 @@ static bool remove_path(struct disk *disk, const char *path, struct error *error
            (strcmp(lasting.text, path) == 0 || s3_abort_uploads(bucket(), lasting.text, error));
 }
 
+/* A process has one place at most. */
+static bool read_term(struct disk *disk, const char *path, uint64_t *term, struct error *error)
+{
+    static struct place *place;
+    struct place_record record;
+    (void)disk;
+    place = place != NULL ? place : place_open(path, report_wait);
+    bool ok = place_read_record(place, &record, error);
+    *term = record.term.id;
+    json_decref(record.json);
+    return ok;
+}
+
 struct disk disk_any(void (*on_wait)(void))
 {
     local = disk_real();
     report_wait = on_wait;
-    return (struct disk){make_folder, write_file,  local.rename, sync_folder, file_size,
-                         read_file,   list_folder, remove_path,  local.writer};
+    return (struct disk){make_folder, write_file,  local.rename, sync_folder,  file_size,
+                         read_file,   list_folder, remove_path,  local.writer, read_term};
 }
 
 bool bucket_check(const char *place, bool *is_refusal, struct error *error)

@@ -418,6 +418,18 @@ static void send_manifest(struct store *store, struct save_id id, struct arena *
     }
 }
 
+/* A deposed coordinator knows nothing of later checkpoints, so it may neither publish one in the
+ * place nor prune there. Its order is dropped in silence, since its node soon follows the next. */
+static bool is_of_current_term(struct store *store, const struct message *order, bool *ok,
+                               struct error *error)
+{
+    uint64_t term;
+    if (store->kind != STORAGE_SHARED || order->envelope.term == 0)
+        return true;
+    *ok = store->disk->read_term(store->disk, store->inventory.folders->path, &term, error);
+    return *ok && term == order->envelope.term;
+}
+
 void store_handle(struct store *store, const struct message *request)
 {
     struct arena *arena = or_abort(arena_new());
@@ -433,13 +445,13 @@ void store_handle(struct store *store, const struct message *request)
     if (request->type == MSG_DOWNLOAD_SHARE)
         ok = single_share_read(store->disk, store->inventory.folders->path,
                                &request->download_share, store->pool, &reply.data, &error);
-    if (request->type == MSG_WRITE_MANIFEST)
+    if (request->type == MSG_WRITE_MANIFEST && is_of_current_term(store, request, &ok, &error))
         ok = write_manifests(store, &request->manifest_info, &error);
     if (request->type == MSG_STAT_CHECK)
         ok = stat_check(store, request->stat_check, &error);
     if (request->type == MSG_READ)
         read_share(store, request->read, &reply.data);
-    if (request->type == MSG_PRUNE)
+    if (request->type == MSG_PRUNE && is_of_current_term(store, request, &ok, &error))
         take_keep(store, &request->prune);
     if (request->type == MSG_MARK)
         ok = mark_place(store->disk, &request->mark, &reply.store_reply.sees_others, &error);

@@ -168,6 +168,33 @@ bool address_towards(const struct address *peer, struct address *local, struct e
     return ok;
 }
 
+static bool is_for_others(const struct ifaddrs *interface, int family, struct address *address)
+{
+    return interface->ifa_addr != NULL && interface->ifa_addr->sa_family == family &&
+           (interface->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING &&
+           name_numerically(interface->ifa_addr, sizeof(struct sockaddr_in6), address) &&
+           strchr(address->host, '%') == NULL;
+}
+
+struct address address_of_machine(void)
+{
+    /* These are set aside for examples, so only a default route leads there. */
+    static const struct address far[] = {{"203.0.113.1", 1}, {"2001:db8::1", 1}};
+    static const int families[] = {AF_INET, AF_INET6};
+    struct address own = {0};
+    struct error ignored;
+    struct ifaddrs *all = NULL;
+    bool found = false;
+    getifaddrs(&all);
+    for (size_t i = 0; i < COUNT_OF(families) && !found; i++) {
+        found = address_towards(&far[i], &own, &ignored) && strchr(own.host, '%') == NULL;
+        for (const struct ifaddrs *at = all; at != NULL && !found; at = at->ifa_next)
+            found = is_for_others(at, families[i], &own);
+    }
+    freeifaddrs(all);
+    return found ? own : (struct address){"127.0.0.1"};
+}
+
 bool address_interface(const struct address *local, char name[IF_NAMESIZE])
 {
     struct ifaddrs *all;

@@ -51,6 +51,10 @@ bool address_is_wildcard(const struct address *address);
 /* The address that this machine would use to reach `peer`. Nothing is sent. */
 bool address_towards(const struct address *peer, struct address *local, struct error *error);
 
+/* The address at which other machines most likely reach this one: that of its default route, or
+ * else of its first interface that is up. Loopback if it has no other. */
+struct address address_of_machine(void);
+
 /* The name of the interface that has this address. False if none has. */
 bool address_interface(const struct address *local, char name[IF_NAMESIZE]);
 

@@ -11,6 +11,7 @@
 #define RUN_KEY "run.key"
 #define RUN_LOCK "run.lock"
 #define COORD_LOCK "coord.lock"
+#define JOIN_LOCK "join.lock"
 #define NODE_LOCK "node.lock"
 #define NODES_FOLDER "nodes"
 #define IDENTITY_FILE "identity"

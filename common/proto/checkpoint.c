@@ -93,3 +93,11 @@ const char *placement_name(const char *node, enum storage_kind kind,
     const char *slash = strrchr(inventory->folders[folder].path, '/');
     return slash == NULL ? inventory->folders[folder].path : slash + 1;
 }
+
+bool checkpoint_is_on_shared_dir(const struct checkpoint *checkpoint)
+{
+    EACH (placement, checkpoint, placements)
+        if (strcmp(placement->name, SHARED_DIR_NAME) == 0)
+            return (uint32_t)__builtin_popcountll(placement->shares) == checkpoint->files_count;
+    return false;
+}

@@ -115,6 +115,9 @@ struct checkpoint {
     bool told_gone;
 };
 
+/* By its placements, the shared dir has every share. */
+bool checkpoint_is_on_shared_dir(const struct checkpoint *checkpoint);
+
 /* Each storage has its own checkpoint service, so that a hung one does not hold up the other. */
 enum storage_kind {
     STORAGE_NODE,   /* The node's folder, and those of nodes that no longer run. */

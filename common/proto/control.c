@@ -139,11 +139,12 @@ SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(ev
        STRUCT(generation, generation_facts), STRUCT(rank_table, rank_table), PLAIN(patience_ms),
        PLAIN(hang_timeout_ms), PLAIN(async), PLAIN(may_merge), PLAIN(wire_bf16), PLAIN(nccl_bf16),
        PLAIN(staleness), STRUCT(keep, keep), LIST(copy_tasks, copy_task), PLAIN(shared_dir),
-       PLAIN(bucket), HEX(shared_dir_term), HEX(verification), PLAIN(is_verifying), PLAIN(drain),
+       PLAIN(bucket), HEX(writer_choice), HEX(verification), PLAIN(is_verifying), PLAIN(drain),
        PLAIN(dismissed), PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive),
        PLAIN(saver_step), HEX(rejected_job_id), HEX(coordinator), PLAIN(resumed_from),
        STRUCT(mark, shared_dir_mark), PLAIN(has_settings), PLAIN(led_elsewhere),
-       PLAIN(save_is_near), STRUCT(origin, origin), STRUCT(beginning, job_beginning));
+       PLAIN(save_is_near), STRUCT(origin, origin), STRUCT(beginning, job_beginning),
+       PLAIN(silence_ms), PLAIN(cannot_store));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(digest), PLAIN(reason));

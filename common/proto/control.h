@@ -340,11 +340,11 @@ struct heartbeat_reply {
     struct keep keep;
     struct copy_task *copy_tasks; /* Most urgent first. */
     uint32_t copy_tasks_count;
-    const char *shared_dir;   /* Its path, sent only to the node that is to be its writer. */
-    const char *bucket;       /* The same for every node, if it is in a bucket. */
-    uint64_t shared_dir_term; /* Changes whenever a writer is chosen. 0 until then. */
-    uint64_t verification;    /* Every copy is checked again when this changes. */
-    bool is_verifying;        /* A client waits for that. */
+    const char *shared_dir; /* Its path, sent only to the node that is to be its writer. */
+    const char *bucket;     /* The same for every node, if it is in a bucket. */
+    uint64_t writer_choice; /* Changes whenever a writer is chosen. 0 until then. */
+    uint64_t verification;  /* Every copy is checked again when this changes. */
+    bool is_verifying;      /* A client waits for that. */
     bool drain, dismissed;
     bool name_taken, full;
     uint64_t rejected_job_id;    /* The heartbeat's job id, if that is not the coordinator's. */
@@ -357,7 +357,9 @@ struct heartbeat_reply {
     bool has_settings;   /* The job's description is not empty. */
     bool led_elsewhere;  /* For rank 0's node: the job is under way on another node's worker. */
     struct origin origin;
-    bool save_is_near; /* The time for a checkpoint is about to come. */
+    bool save_is_near;   /* The time for a checkpoint is about to come. */
+    uint64_t silence_ms; /* If this coordinator is silent for so long, another may take over. */
+    bool cannot_store;   /* It cannot write the record. */
 };
 
 struct refusal {

@@ -19,7 +19,7 @@ SCHEMA(preamble, PLAIN(version), PLAIN(type));
 #undef SELF
 #define SELF struct envelope
 SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses),
-       PLAIN(at_us), PLAIN(lag_us), PLAIN(deaf), HEX(to));
+       PLAIN(at_us), PLAIN(lag_us), PLAIN(deaf), HEX(to), HEX(term), PLAIN(has_coord));
 #undef SELF
 #define SELF struct hello
 SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(on_gpu),

@@ -9,10 +9,11 @@
 #include "common/proto/nccl.h"
 #include "common/proto/object.h"
 #include "common/proto/record.h"
+#include "common/proto/term.h"
 #include "common/util/codec.h"
 
 /* Processes of different versions refuse each other. */
-enum { WIRE_VERSION = 4 };
+enum { WIRE_VERSION = 5 };
 
 /* The most that an encoded message may have. */
 #define MAX_MESSAGE (16 * MIB)
@@ -21,6 +22,9 @@ struct envelope {
     uint64_t job_id; /* Messages of another job are refused. */
     uint64_t sender; /* A node's incarnation. */
     uint32_t plan;
+    /* The sender's coordinator, in a job that lives in a place. See common/proto/term.h. */
+    uint64_t term;
+    bool has_coord; /* A broker has lately heard that coordinator. */
     /* Flow control and loss detection between brokers; see broker/transport/link.h. */
     uint64_t sent, seen;
     uint32_t losses;

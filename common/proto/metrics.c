@@ -8,10 +8,11 @@ static const char *const activity_names[] = {"none",    "compute", "follow",    
                                              "network", "wait",    "allreduce", NULL};
 
 #define SELF struct point
-SCHEMA(point, PLAIN(step), MEASURE(value), PLAIN(count));
+SCHEMA(point, PLAIN(step, "step"), MEASURE(value, "value"), PLAIN(count, "count"));
 #undef SELF
 #define SELF struct time_series
-SCHEMA(time_series, PLAIN(name), PLAIN(logged), PLAIN(from), LIST(points, point));
+SCHEMA(time_series, PLAIN(name, "name"), PLAIN(logged, "logged"), PLAIN(from, "from"),
+       LIST(points, point, "points"));
 #undef SELF
 #define SELF struct metric_batch
 SCHEMA(metric_batch, PLAIN(number), LIST(series_list, time_series));

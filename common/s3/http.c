@@ -20,7 +20,7 @@ enum {
     MOST_HEADERS = 200,
 };
 
-#define MOST_TEXT (16 * MIB)
+#define MOST_TEXT (256 * MIB)
 #define BUFFER_BYTES (512 * KIB)
 
 struct transfer {
@@ -147,6 +147,14 @@ static size_t take_header(char *line, size_t unit, size_t count, void *context)
     return unit * count;
 }
 
+/* A connection that is kept open must not pass to child processes. */
+static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *peer)
+{
+    (void)context;
+    (void)purpose;
+    return socket(peer->family, peer->socktype | SOCK_CLOEXEC, peer->protocol);
+}
+
 void http_start(struct http *http, const struct http_request *request,
                 struct http_response *response)
 {
@@ -164,6 +172,7 @@ void http_start(struct http *http, const struct http_request *request,
     /* HTTP/2 would put all the parts of an object on one connection. */
     curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
     curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, transfer->cause);
     curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
     uint64_t seconds =

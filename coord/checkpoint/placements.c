@@ -124,12 +124,6 @@ bool placements_lack_a_share(const struct coord *coord, const struct checkpoint 
     return false;
 }
 
-bool placements_are_on_shared_dir(const struct checkpoint *checkpoint)
-{
-    return (uint32_t)__builtin_popcountll(shares_at(checkpoint, SHARED_DIR_NAME)) ==
-           checkpoint->files_count;
-}
-
 static bool anyone_has_state(const struct coord *coord)
 {
     EACH (node, &coord->membership, nodes) {

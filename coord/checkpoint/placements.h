@@ -13,8 +13,6 @@ void placements_update(struct coord *coord, struct checkpoint *checkpoint);
 /* Whether every placement has been searched, and some share has no copy at all. */
 bool placements_lack_a_share(const struct coord *coord, const struct checkpoint *checkpoint);
 
-bool placements_are_on_shared_dir(const struct checkpoint *checkpoint);
-
 /* Marks a checkpoint as gone while a share is `absent`, so that a new one is saved. A job without a
  * live state waits for the share instead. */
 void placements_note_absence(struct coord *coord, struct checkpoint *checkpoint, bool absent);

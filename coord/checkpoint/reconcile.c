@@ -59,6 +59,15 @@ static struct pass begin_pass(struct coord *coord)
     return pass;
 }
 
+/* With no node staying, only the place would outlast the job's machines. */
+static void hold_last_nodes(const struct pass *pass)
+{
+    struct coord *coord = pass->coord;
+    EACH (node, &coord->membership, nodes)
+        if (context_has_place(coord) && !pass->anyone_stays && coord->replication.lacks_shared_dir)
+            node->storage.handed_on = false;
+}
+
 bool reconcile_advance(struct coord *coord)
 {
     if (coord->replication.closed ||
@@ -80,6 +89,7 @@ bool reconcile_advance(struct coord *coord)
         if (checkpoint->told_gone && checkpoints_saved_step(coord) > checkpoint->id.state.step)
             checkpoints_drop(coord, checkpoint);
     }
+    hold_last_nodes(&pass);
     return true;
 }
 

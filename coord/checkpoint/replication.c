@@ -25,6 +25,17 @@ static bool is_draining(const struct pass *pass, const struct node *node)
     return node->state == NODE_DRAINING && pass->anyone_stays;
 }
 
+/* When all nodes leave a job in a place, copies among them would only slow the one that lasts. */
+static uint32_t copies_wanted(const struct pass *pass)
+{
+    const struct coord *coord = pass->coord;
+    const struct node *writer = nodes_find(coord, coord->shared_dir.writer);
+    return context_has_place(coord) && !pass->anyone_stays &&
+                   replication_storage_works(coord, writer, STORAGE_SHARED)
+               ? 1
+               : NODE_COPIES;
+}
+
 static bool is_linked(const struct coord *coord, const struct node *node)
 {
     const struct plan_node *planned =
@@ -230,7 +241,8 @@ static void order_copies(const struct pass *pass, struct target *target, struct 
         if (node_is_member(node) && !is_draining(pass, node) &&
             has(share, node, STORAGE_NODE, COPY_UNREADABLE, COPY_DAMAGED))
             share->held += order_copy(pass, target, share, node, STORAGE_NODE);
-    for (uint32_t i = 0; i < coord->membership.nodes_count && share->held < NODE_COPIES; i++) {
+    for (uint32_t i = 0; i < coord->membership.nodes_count && share->held < copies_wanted(pass);
+         i++) {
         struct node *node = &coord->membership.nodes[(start + i) % coord->membership.nodes_count];
         if (node_is_member(node) && !is_draining(pass, node) &&
             !has(share, node, STORAGE_NODE, target->committed ? COPY_WRITTEN : COPY_IN_MEMORY,
@@ -264,7 +276,7 @@ static void replicate_share(const struct pass *pass, struct target *target, uint
     share.copies = copy_index_of(coord, share.id);
     count_copies(pass, target, &share);
     order_copies(pass, target, &share);
-    target->lacks_second |= share.held < NODE_COPIES && share.held < count_staying(pass);
+    target->lacks_second |= share.held < copies_wanted(pass) && share.held < count_staying(pass);
     target->lacks_shared_dir |= coord->job.record.shared_dir != NULL && !share.on_shared_dir;
     target->lacks_archive |= coord->options.archive && !share.in_archive;
     if (!target->committed || share.safe > 0 || (share.held == 0 && pass->may_repair))

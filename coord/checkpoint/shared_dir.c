@@ -37,8 +37,8 @@ static int fitness(const struct coord *coord, const struct node *node, bool in_t
 struct shared_dir_mark shared_dir_mark(const struct coord *coord)
 {
     bool wanted = coord->job.record.shared_dir != NULL && !coord->options.one_machine &&
-                  !shared_dir_is_bucket(coord) && !coord->sharing.settled &&
-                  !job_has_ended(coord->job.outcome);
+                  !context_has_place(coord) && !shared_dir_is_bucket(coord) &&
+                  !coord->sharing.settled && !job_has_ended(coord->job.outcome);
     return wanted ? (struct shared_dir_mark){coord->job.record.shared_dir, coord->random}
                   : (struct shared_dir_mark){0};
 }

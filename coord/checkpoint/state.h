@@ -63,7 +63,7 @@ struct schedule {
 struct shared_dir {
     uint64_t writer; /* An incarnation, or 0. */
     uint64_t healthy_at_ms;
-    uint64_t term;
+    uint64_t choice; /* Changes whenever a writer is chosen. */
 };
 
 /* The check that the nodes really share the --checkpoint-dir. */

@@ -1,6 +1,8 @@
 #include "coord/database/database.h"
 
+#include <errno.h>
 #include <linux/magic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/vfs.h>
@@ -95,7 +97,8 @@ static bool check_format(const struct database *database, bool writer, struct er
     if (!writer)
         return tables > 0 || FAIL(error, "%s holds no job yet", database->path.text);
     /* A plan that has been announced must survive a power cut. */
-    return sql_execute(database, "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL", error) &&
+    return sql_execute(database, "PRAGMA journal_mode = WAL", error) &&
+           (database->is_scratch || sql_execute(database, "PRAGMA synchronous = FULL", error)) &&
            (tables > 0 || sql_execute(database, create_tables, error));
 }
 
@@ -176,6 +179,62 @@ struct database *database_open_beside_writer(const char *dir, struct error *erro
         return database;
     database_close(database);
     return NULL;
+}
+
+static bool replace_file(struct database *database, const char *dir, struct bytes snapshot,
+                         struct error *error)
+{
+    const char *path = database->path.text;
+    unlink(path_format("%s-wal", path).text);
+    unlink(path_format("%s-shm", path).text);
+    unlink(path);
+    FILE *file = fopen(path, "we");
+    bool ok =
+        file != NULL && (snapshot.size == 0 || fwrite(snapshot.data, snapshot.size, 1, file) == 1);
+    ok = (file == NULL || fclose(file) == 0) && ok;
+    return (ok || FAIL(error, "cannot write %s: %s; check the disk", path, strerror(errno))) &&
+           open_file(database, dir, SQLITE_OPEN_READWRITE, error);
+}
+
+static bool open_in_memory(struct database *database, struct bytes snapshot, struct error *error)
+{
+    /* These two bytes of the header ask for a write-ahead log, which memory cannot have. */
+    enum { WRITE_VERSION = 18, READ_VERSION = 19 };
+    if (sqlite3_open(":memory:", &database->handle) != SQLITE_OK)
+        return sql_failed(database, error);
+    if (snapshot.size <= READ_VERSION)
+        return true;
+    uint8_t *bytes = or_abort(sqlite3_malloc64(snapshot.size));
+    memcpy(bytes, snapshot.data, snapshot.size);
+    bytes[WRITE_VERSION] = bytes[READ_VERSION] = 1;
+    return sqlite3_deserialize(
+               database->handle, "main", bytes, (int64_t)snapshot.size, (int64_t)snapshot.size,
+               SQLITE_DESERIALIZE_FREEONCLOSE | SQLITE_DESERIALIZE_RESIZEABLE) == SQLITE_OK ||
+           sql_failed(database, error);
+}
+
+struct database *database_from_snapshot(const char *dir, struct bytes snapshot, struct error *error)
+{
+    struct database *database = database_new(dir == NULL ? "the copy" : dir);
+    database->writer = database->is_scratch = true;
+    if ((dir == NULL ? open_in_memory(database, snapshot, error)
+                     : replace_file(database, dir, snapshot, error)) &&
+        sql_execute(database, "PRAGMA synchronous = OFF", error) &&
+        check_format(database, true, error))
+        return database;
+    database_close(database);
+    return NULL;
+}
+
+struct bytes database_snapshot(struct database *database)
+{
+    sqlite3_int64 size = 0;
+    uint8_t *bytes = sqlite3_serialize(database->handle, "main", &size, 0);
+    struct bytes snapshot = {0};
+    if (bytes != NULL)
+        bytes_append(&snapshot, bytes, (size_t)size);
+    sqlite3_free(bytes);
+    return snapshot;
 }
 
 void database_close(struct database *database)
@@ -294,8 +353,9 @@ bool database_write(struct database *database, const struct message *list, struc
 {
     const struct message *message;
     bool ok = sql_execute(database,
-                          must_last(list) ? "PRAGMA synchronous = FULL; BEGIN IMMEDIATE"
-                                          : "PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE",
+                          database->is_scratch ? "BEGIN IMMEDIATE"
+                          : must_last(list)    ? "PRAGMA synchronous = FULL; BEGIN IMMEDIATE"
+                                               : "PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE",
                           error);
     DL_FOREACH (list, message) {
         if (message->type == MSG_RECORD)

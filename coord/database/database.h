@@ -14,6 +14,14 @@ struct database *database_open(const char *dir, bool writer, struct error *error
 /* Opens a reader in the writer's own process, which must open the file in no other way. */
 struct database *database_open_beside_writer(const char *dir, struct error *error);
 
+/* Opens a writer on a copy of a database, which replaces any in `dir`, or is in memory if that is
+ * NULL. Without bytes it is a new one. Its writes are not synced. */
+struct database *database_from_snapshot(const char *dir, struct bytes snapshot,
+                                        struct error *error);
+
+/* A writer's whole database, which the caller frees. It has no bytes on failure. */
+struct bytes database_snapshot(struct database *database);
+
 void database_close(struct database *database); /* Accepts NULL. */
 
 /* Whether a reader's file has been removed or replaced. */

@@ -20,13 +20,16 @@ enum { MAX_QUEUED = 4096, RETRY_SECONDS = 1, FAREWELL_SECONDS = 10 };
 
 struct db_writer {
     struct database *database;
+    struct mirror *mirror;
     pthread_t thread;
     int stored_fd;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     struct message *queue;
     unsigned events, measures; /* How many of each are in the queue. */
-    bool closing;
+    bool closing, ends_term;
+    enum job_state outcome;
+    _Atomic bool is_deposed;
     struct error problem; /* Empty while writes succeed. */
 };
 
@@ -37,22 +40,39 @@ static void set_problem(struct db_writer *db_writer, const char *text)
     pthread_mutex_unlock(&db_writer->lock);
 }
 
-static void write_until_stored(struct db_writer *db_writer, struct message *batch)
+static void await_retry(struct db_writer *db_writer, const struct error *error)
+{
+    struct error last;
+    if (!db_writer_is_failing(db_writer, &last))
+        log_warning("%s. Steps go on, but no fault can be handled until it can be written",
+                    error->text);
+    set_problem(db_writer, error->text);
+    sleep(RETRY_SECONDS);
+}
+
+static void write_mirror(struct db_writer *db_writer)
 {
     struct error error;
-    struct message *record;
-    for (bool said = false; !database_write(db_writer->database, batch, &error); said = true) {
-        if (!said)
-            log_warning("%s. Steps go on, but no fault can be handled until it can be written",
-                        error.text);
-        set_problem(db_writer, error.text);
-        sleep(RETRY_SECONDS);
-    }
-    set_problem(db_writer, "");
+    enum write_verdict verdict;
+    while ((verdict = mirror_write(db_writer->mirror, db_writer->database, &error)) == WRITE_AGAIN)
+        await_retry(db_writer, &error);
+    db_writer->is_deposed = verdict == WRITE_LOST;
+}
+
+static void write_until_stored(struct db_writer *db_writer, const struct message *batch)
+{
+    struct error error;
+    const struct message *record;
+    while (!database_write(db_writer->database, batch, &error))
+        await_retry(db_writer, &error);
     DL_SEARCH_SCALAR(batch, record, type, MSG_RECORD);
+    if (db_writer->mirror != NULL)
+        mirror_add(db_writer->mirror, batch);
+    if (db_writer->mirror != NULL && record != NULL)
+        write_mirror(db_writer);
+    set_problem(db_writer, "");
     if (record != NULL)
         eventfd_write(db_writer->stored_fd, 1);
-    messages_clear(&batch);
 }
 
 static void *run(void *argument)
@@ -68,18 +88,27 @@ static void *run(void *argument)
         db_writer->queue = NULL;
         db_writer->events = db_writer->measures = 0;
         pthread_mutex_unlock(&db_writer->lock);
-        write_until_stored(db_writer, batch);
+        if (!db_writer->is_deposed)
+            write_until_stored(db_writer, batch);
+        messages_clear(&batch);
         pthread_mutex_lock(&db_writer->lock);
     }
     pthread_mutex_unlock(&db_writer->lock);
+    if (db_writer->mirror != NULL && db_writer->ends_term && !db_writer->is_deposed) {
+        mirror_end_term(db_writer->mirror, db_writer->outcome);
+        write_mirror(db_writer);
+    }
+    mirror_free(db_writer->mirror);
     database_close(db_writer->database);
     return NULL;
 }
 
-struct db_writer *db_writer_new(struct database *database, struct error *error)
+struct db_writer *db_writer_new(struct database *database, struct mirror *mirror,
+                                struct error *error)
 {
     struct db_writer *db_writer = xcalloc(1, sizeof *db_writer);
     db_writer->database = database;
+    db_writer->mirror = mirror;
     db_writer->stored_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     pthread_mutex_init(&db_writer->lock, NULL);
     pthread_cond_init(&db_writer->wake, NULL);
@@ -88,12 +117,19 @@ struct db_writer *db_writer_new(struct database *database, struct error *error)
     if (cause == 0)
         return db_writer;
     error_set(error, "cannot start a thread: %s; raise the limit on processes", strerror(cause));
+    mirror_free(mirror);
     database_close(database);
     free(db_writer);
     return NULL;
 }
 
-void db_writer_free(struct db_writer *db_writer)
+void db_writer_end_term(struct db_writer *db_writer, enum job_state outcome)
+{
+    db_writer->ends_term = true;
+    db_writer->outcome = outcome;
+}
+
+bool db_writer_free(struct db_writer *db_writer)
 {
     struct timespec deadline;
     pthread_mutex_lock(&db_writer->lock);
@@ -102,10 +138,11 @@ void db_writer_free(struct db_writer *db_writer)
     pthread_mutex_unlock(&db_writer->lock);
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += FAREWELL_SECONDS;
-    if (pthread_timedjoin_np(db_writer->thread, NULL, &deadline) == 0) {
-        close(db_writer->stored_fd);
-        free(db_writer);
-    }
+    if (pthread_timedjoin_np(db_writer->thread, NULL, &deadline) != 0)
+        return false;
+    close(db_writer->stored_fd);
+    free(db_writer);
+    return true;
 }
 
 void db_writer_add(struct db_writer *db_writer, struct message *message)
@@ -129,7 +166,12 @@ int db_writer_fd(const struct db_writer *db_writer)
 bool db_writer_take_stored(struct db_writer *db_writer)
 {
     eventfd_t count;
-    return eventfd_read(db_writer->stored_fd, &count) == 0;
+    return eventfd_read(db_writer->stored_fd, &count) == 0 && !db_writer->is_deposed;
+}
+
+bool db_writer_is_deposed(struct db_writer *db_writer)
+{
+    return db_writer->is_deposed;
 }
 
 bool db_writer_is_failing(struct db_writer *db_writer, struct error *problem)

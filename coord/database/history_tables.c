@@ -173,9 +173,13 @@ static bool write_event(const struct database *database, const struct event *eve
                         struct error *error)
 {
     sqlite3_stmt *statement = sql_prepare(
-        database, "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", error);
+        database,
+        "INSERT INTO events VALUES (?13, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12)",
+        error);
     if (statement == NULL)
         return false;
+    if (event->id != 0)
+        sqlite3_bind_int64(statement, 13, (int64_t)event->id);
     sqlite3_bind_double(statement, 1, event->time);
     bind_text(statement, 2, event_kind_names[event->kind], true);
     sqlite3_bind_int64(statement, 3, (int64_t)event->step);

@@ -13,6 +13,7 @@ struct database {
     sqlite3 *handle;
     struct path path;
     bool writer;
+    bool is_scratch;            /* The place has what must last, so nothing is synced. */
     struct database_copy *copy; /* What `handle` reads, outside the writer's process. */
 };
 

@@ -5,6 +5,7 @@
 #include "common/util/xalloc.h"
 #include "coord/handlers/reply.h"
 #include "coord/job/kind.h"
+#include "coord/job/record.h"
 #include "coord/job/store.h"
 #include "coord/membership/nodes.h"
 #include "coord/monitor/status.h"
@@ -16,6 +17,13 @@ static bool is_worth_awaiting(const struct coord *coord, const struct node *node
     return node_is_up(node) || node->had_slots ||
            (awaits_silent && node->state == NODE_DOWN &&
             coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS);
+}
+
+void persist_renew_term(struct coord *coord)
+{
+    if (context_has_place(coord) && store_is_current(coord) && !coord->shutdown.closing &&
+        context_is_due(coord, coord->store.sent_at_ms + RENEW_MS))
+        record_revise(coord);
 }
 
 void persist_if_changed(struct coord *coord)

@@ -8,6 +8,10 @@
 /* Sends the record to the database, if it has changed and none is in flight. */
 void persist_if_changed(struct coord *coord);
 
+/* In a place, revises a record that has not been stored for a while. That shows nodes which cannot
+ * hear this coordinator that it lives, and shows the coordinator if it has been deposed. */
+void persist_renew_term(struct coord *coord);
+
 /* Announces what had to wait until the record in flight was durable. */
 void persist_on_stored(struct coord *coord);
 

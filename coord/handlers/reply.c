@@ -18,6 +18,15 @@
 /* These are multiples of context_pause_ms(). */
 enum { ANSWER_PAUSES = 8, RESEND_PAUSES = 15 };
 
+/* A takeover loses no step, so it comes soon even where steps are slow. But it may end a group. */
+static uint64_t own_silence_ms(const struct coord *coord, uint64_t patience_ms)
+{
+    enum { LEAST_MS = 1000, MOST_MS = 2000 };
+    return (coord->membership.generation.fixed ? SILENCE_MS
+                                               : min_u64(max_u64(patience_ms, LEAST_MS), MOST_MS)) +
+           2 * (uint64_t)ANSWER_PAUSES * context_pause_ms(coord);
+}
+
 void reply_invalidate_cache(struct coord *coord)
 {
     coord->reply_cache.fresh = false;
@@ -78,7 +87,7 @@ void reply_send(struct coord *coord, const struct node *node)
         .bucket = shared_dir_is_bucket(coord) && node != &coord->membership.archive
                       ? coord->job.record.shared_dir
                       : NULL,
-        .shared_dir_term = coord->shared_dir.term,
+        .writer_choice = coord->shared_dir.choice,
         .verification = coord->leases.verification,
         .is_verifying = coord->now_ms < coord->leases.verifying_until_ms,
         .dismissed = node->dismissed,
@@ -91,6 +100,8 @@ void reply_send(struct coord *coord, const struct node *node)
         .led_elsewhere = range_length(node->ranks) > 0 && node->ranks.begin == 0 &&
                          is_under_way_without(coord, node),
         .origin = coord->job.record.origin,
+        .silence_ms = own_silence_ms(coord, cache->patience_ms),
+        .cannot_store = coord->store.database_problem != NULL,
         .mark = node == &coord->membership.archive ? (struct shared_dir_mark){0}
                                                    : shared_dir_mark(coord)};
     context_send(coord, TO_NODE, node->incarnation,

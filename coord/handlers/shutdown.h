@@ -7,4 +7,7 @@
 
 void shutdown_advance(struct coord *coord);
 
+/* Has the coordinator of a job in a place exit before the job's end, at a moment that suits. */
+void shutdown_resign(struct coord *coord);
+
 #endif

@@ -29,6 +29,8 @@ struct stop_clients {
 struct shutdown {
     bool closing; /* The last revision of the record has been made. */
     bool exited;
+    bool resigns, has_resigned; /* It has been asked to, and has begun its exit. */
+    uint64_t resign_by_ms;      /* Unless the nodes that are left all leave. */
 };
 
 #endif

@@ -3,6 +3,8 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,6 +19,7 @@
 #include "coord/dashboard/web.h"
 #include "coord/database/db_writer.h"
 #include "coord/io/archiver.h"
+#include "coord/io/claim.h"
 
 /* At most this many messages are read before the clock and the database get their turn. */
 enum { BURST = 256 };
@@ -31,6 +34,10 @@ enum { SHOW_MS = 400 };
 enum { REFUSAL_PAUSE_MS = 5000 };
 
 enum { MAX_WATCHERS = 16 };
+
+/* The last coordinator's final events may have been lost after a client had seen them. That client
+ * would skip new ones with the same ids. */
+enum { SKIPPED_EVENT_IDS = 1000 };
 
 /* A client's latest question about the status or the events. */
 struct watcher {
@@ -57,7 +64,9 @@ struct driver {
     uint64_t wake_at_ms;
     bool interrupted, database_failing, job_ended;
     uint64_t refused_at_ms;
-    int exit_status; /* -1 while it runs. */
+    int parent;          /* -1 unless it runs under `join`, and has yet to be told to resign. */
+    uint64_t next_event; /* 0 lets the database choose ids. */
+    int exit_status;     /* -1 while it runs. */
 };
 
 static void to_database(struct driver *driver, const struct action *action)
@@ -68,6 +77,7 @@ static void to_database(struct driver *driver, const struct action *action)
         message->state_change.time = clock_wall_seconds();
     if (message->type == MSG_EVENT) {
         message->event.time = clock_wall_seconds();
+        message->event.id = driver->next_event == 0 ? 0 : driver->next_event++;
         if (!driver->options->supervised && message->event.kind != EVENT_PLAN)
             log_line(event_level(message->event.kind), "%s",
                      text_sanitized(message->event.text).text);
@@ -199,6 +209,9 @@ static void read_socket(struct driver *driver)
 static void read_signals(struct driver *driver)
 {
     for (int number; (number = signals_take(driver->signals)) != 0;) {
+        /* A signal to the whole machine only has its node leave, which needs the coordinator. */
+        if (driver->options->in_place != NULL)
+            continue;
         /* As a container's first process, we inherit every orphan. */
         for (pid_t pid; number == SIGCHLD && (pid = waitpid(-1, NULL, WNOHANG)) > 0;)
             archiver_on_exit(&driver->archiver, pid);
@@ -219,6 +232,10 @@ static void watch_database(struct driver *driver)
         step(driver,
              (struct coord_event){COORD_DATABASE_PROBLEM, .text = failing ? problem.text : NULL});
     driver->database_failing = failing;
+    if (db_writer_is_deposed(driver->db_writer) && driver->exit_status < 0) {
+        log_warning("another node has taken over, so the coordinator here exits");
+        driver->exit_status = EXIT_DEPOSED;
+    }
 }
 
 static void show_status(struct driver *driver)
@@ -258,7 +275,8 @@ static void serve(struct driver *driver)
         zmq_pollitem_t items[] = {net_poll_item(driver->socket),
                                   {.fd = db_writer_fd(driver->db_writer), .events = ZMQ_POLLIN},
                                   {.fd = driver->signals, .events = ZMQ_POLLIN},
-                                  net_auth_item(driver->socket)};
+                                  net_auth_item(driver->socket),
+                                  {.fd = driver->parent, .events = ZMQ_POLLIN}};
         net_poll(items, COUNT_OF(items), driver->wake_at_ms);
         if (items[0].revents != 0)
             read_socket(driver);
@@ -272,6 +290,10 @@ static void serve(struct driver *driver)
             log_error("%s", error.text);
         if (items[2].revents != 0)
             read_signals(driver);
+        if (items[4].revents != 0) {
+            driver->parent = -1;
+            step(driver, (struct coord_event){.kind = COORD_RESIGN});
+        }
         if (clock_now_ms() >= driver->wake_at_ms)
             step(driver, (struct coord_event){.kind = COORD_TIME});
         if (driver->web != NULL && clock_now_ms() >= driver->show_at_ms)
@@ -285,11 +307,29 @@ static bool keeps_archive(const struct coord_options *options)
     return options->shared_dir == NULL && !options->job.one_machine;
 }
 
-/* The job id is stored before any node hears it. */
-static bool open_job(struct driver *driver, struct error *error)
+static void configure_for_place(const struct coord_in_place *in_place, const struct claim *claim,
+                                struct coord_config *config)
+{
+    const struct candidacy *candidacy = &in_place->candidacy;
+    const struct record *record = config->record;
+    config->new_cluster = claim->is_of_copy;
+    config->term = candidacy->term;
+    config->node = in_place->node;
+    config->was_handed_over = candidacy->after.is_over;
+    config->lost_node = candidacy->node_is_lost ? candidacy->after.node : NULL;
+    config->silent_ms = candidacy->silent_ms;
+    /* A replacement that comes after the end would wait for ever for the others. */
+    if (record->status.state == JOB_FINISHED && record->spec.total_steps != 0 &&
+        !record->spec.stream)
+        config->job.min_nodes = 1;
+}
+
+/* The job id is stored before any node hears it. Takes what the claim holds. */
+static bool open_job(struct driver *driver, struct claim *claim, struct error *error)
 {
     const struct coord_options *options = driver->options;
-    struct database *writer = database_open(options->dir, true, error);
+    struct database *writer =
+        claim->database != NULL ? claim->database : database_open(options->dir, true, error);
     struct arena *arena = or_abort(arena_new());
     struct message stored = {.type = MSG_RECORD};
     struct message *maps = NULL;
@@ -302,19 +342,27 @@ static bool open_job(struct driver *driver, struct error *error)
         ok = database_write(writer, &stored, error);
     }
     ok = ok && (driver->reader = database_open_beside_writer(options->dir, error)) != NULL;
-    if (ok)
-        ok = (driver->db_writer = db_writer_new(writer, error)) != NULL;
-    else
+    if (ok) {
+        ok = (driver->db_writer = db_writer_new(writer, claim->mirror, error)) != NULL;
+        claim->mirror = NULL;
+    } else {
         database_close(writer);
-    struct job_options job = options->job;
-    job.listens_on = driver->address.host;
-    job.archive = keeps_archive(options);
-
+    }
+    claim->database = NULL;
+    struct coord_config config = {
+        options->job,       &stored.record,      maps,        options->new_cluster,
+        (uint32_t)getpid(), options->shared_dir, random_id(), &history};
+    config.job.listens_on = driver->address.host;
+    config.job.archive = keeps_archive(options);
+    if (ok && options->in_place != NULL) {
+        uint64_t last_event = database_last_event(driver->reader);
+        bool may_have_lost = options->in_place->candidacy.after.id != 0 &&
+                             !options->in_place->candidacy.after.is_over;
+        driver->next_event = last_event + 1 + (may_have_lost ? SKIPPED_EVENT_IDS : 0);
+        configure_for_place(options->in_place, claim, &config);
+    }
     if (ok)
-        driver->coord = coord_new(
-            &(struct coord_config){job, &stored.record, maps, options->new_cluster,
-                                   (uint32_t)getpid(), options->shared_dir, random_id(), &history},
-            &driver->outbox, clock_now_ms());
+        driver->coord = coord_new(&config, &driver->outbox, clock_now_ms());
     messages_clear(&maps);
     arena_free(arena);
     return ok;
@@ -332,7 +380,12 @@ static bool publish_address(struct driver *driver, struct error *error)
         struct address web = web_address(driver->web);
         dprintf(STDOUT_FILENO, DASHBOARD_ANNOUNCEMENT "%s\n", address_format(&web).text);
     }
-    if (options->supervised)
+    if (options->in_place != NULL) {
+        log_info("%s coordinates the job, in term %" PRIu64 ", and listens on %s",
+                 options->in_place->node, term_number(options->in_place->candidacy.term),
+                 address_format(&driver->address).text);
+        send(driver->parent, &(bool){true}, sizeof(bool), MSG_NOSIGNAL);
+    } else if (options->supervised)
         dprintf(STDOUT_FILENO, "%s\n", address_format(&driver->address).text);
     else
         log_info("listening on %s", address_format(&driver->address).text);
@@ -346,10 +399,24 @@ static bool open_web(struct driver *driver, struct error *error)
         (driver->web = web_open(&options->http, options->http_names, options->dir, error)) != NULL)
         return true;
     /* Somebody has taken the port during a restart, which is no reason to lose a running job. */
-    bool restarted = options->supervised && !options->new_cluster;
+    bool restarted = options->in_place != NULL || (options->supervised && !options->new_cluster);
     if (restarted)
         log_warning("the job goes on, but: %s", error->text);
     return restarted;
+}
+
+/* Firewalls need known ports, and several `join` may share a machine. */
+static bool listen_for_nodes(struct driver *driver, struct error *error)
+{
+    bool searches = driver->options->in_place != NULL && driver->address.port == 0 &&
+                    !address_is_loopback(&driver->address);
+    if (searches)
+        driver->address.port = COORD_PORT;
+    while ((driver->socket = net_listen(driver->net, NET_CONTROL, &driver->address, 0, error)) ==
+               NULL &&
+           searches && driver->address.port < LAST_NODE_PORT)
+        driver->address.port++;
+    return driver->socket != NULL;
 }
 
 /* Returns an exit status, or -1 if the coordinator can run. */
@@ -366,31 +433,44 @@ static int open_driver(struct driver *driver, struct error *error)
                   driver->address.host);
         return EXIT_USAGE;
     }
-    bool ok = folder_lock(options->dir, COORD_LOCK, error) &&
-              (driver->socket = net_listen(driver->net, NET_CONTROL, &driver->address, 0, error)) !=
-                  NULL &&
-              open_web(driver, error) && open_job(driver, error) && publish_address(driver, error);
-    return ok ? -1 : EXIT_FAILED;
+    if (!folder_lock(options->dir, COORD_LOCK, error) || !listen_for_nodes(driver, error))
+        return EXIT_FAILED;
+    struct claim claim = {0};
+    int status =
+        options->in_place == NULL ? -1 : claim_term(options, &driver->address, &claim, error);
+    if (status < 0 && !(open_web(driver, error) && open_job(driver, &claim, error) &&
+                        publish_address(driver, error)))
+        status = EXIT_FAILED;
+    mirror_free(claim.mirror);
+    database_close(claim.database);
+    return status;
 }
 
 int coord_main(const struct coord_options *options)
 {
     struct error error;
-    struct driver driver = {.options = options, .signals = signals_open()};
+    struct driver driver = {.options = options,
+                            .signals = signals_open(),
+                            .parent = options->in_place != NULL ? PARENT_FD : -1};
     driver.net = net_new(options->key);
     driver.exit_status = open_driver(&driver, &error);
     if (driver.exit_status < 0) {
         serve(&driver);
         answer_watchers(&driver);
         net_linger(driver.socket);
-    } else {
+    } else if (driver.exit_status != EXIT_DEPOSED) {
         log_error("%s", error.text);
+    } else if (error.text[0] != '\0') {
+        log_warning("cannot take over: %s", error.text);
     }
     archiver_close(&driver.archiver, driver.job_ended);
     web_close(driver.web);
     database_close(driver.reader);
-    if (driver.db_writer != NULL)
-        db_writer_free(driver.db_writer);
+    if (driver.job_ended)
+        db_writer_end_term(driver.db_writer, coord_outcome(driver.coord));
+    /* The libraries of a write that hangs must not be torn down under it. */
+    if (driver.db_writer != NULL && !db_writer_free(driver.db_writer) && options->in_place != NULL)
+        _Exit(driver.exit_status);
     if (driver.coord != NULL)
         coord_free(driver.coord);
     outbox_clear(&driver.outbox);

@@ -6,10 +6,26 @@
 #include "common/net/key.h"
 #include "common/proto/status.h"
 #include "coord/coord.h"
+#include "coord/election/election.h"
 
 /* A supervised coordinator prints its address. If it has a dashboard, it first prints this and
  * the dashboard's address. */
 #define DASHBOARD_ANNOUNCEMENT "dashboard "
+
+/* The exit status of a candidate that has not won, or of a coordinator that has been deposed. */
+enum { EXIT_DEPOSED = 3 };
+
+/* Under `paceline join`, which has the other end of PARENT_FD. That gets a byte once the term has
+ * begun, and closes its end to have the coordinator resign. */
+struct coord_in_place {
+    struct candidacy candidacy;
+    const char *node;
+    struct address host;   /* Where other machines reach this one. */
+    const char *job_flags; /* For the record. */
+    /* What only the winner may do before the job starts, or NULL. It runs on a thread. */
+    bool (*prepare)(const void *context, struct error *error);
+    const void *context;
+};
 
 struct coord_options {
     const char *dir;
@@ -23,6 +39,7 @@ struct coord_options {
     bool new_cluster; /* Every node of the last run is known to be dead. */
     bool supervised;  /* `paceline run` shows the events, and reads the address. */
     struct job_options job;
+    const struct coord_in_place *in_place; /* NULL unless the shared dir is the job's place. */
 };
 
 /* Returns the exit status. */

@@ -93,13 +93,28 @@ struct checkpoint *checkpoints_append(struct coord *coord, const struct checkpoi
     return copy;
 }
 
+/* Later ones may yet be lost with the nodes' disks, so this one is kept whatever --keep says. */
+static const struct checkpoint *newest_in_place(const struct coord *coord)
+{
+    const struct checkpoint *newest = NULL;
+    EACH (checkpoint, &coord->job.record, checkpoints)
+        if (context_has_place(coord) && checkpoint_is_on_shared_dir(checkpoint) &&
+            checkpoint->gone_since_ms == 0)
+            newest = checkpoint;
+    return newest;
+}
+
 void checkpoints_trim(struct coord *coord)
 {
     while (coord->job.record.checkpoints_count > max_u64(coord->options.keep, 1)) {
-        const struct checkpoint *going = coord->job.record.checkpoints;
+        const struct checkpoint *oldest = coord->job.record.checkpoints;
+        const struct checkpoint *going = oldest;
         while (going < checkpoints_newest(coord) && going->gone_since_ms == 0)
             going++;
-        checkpoints_drop(coord, going == checkpoints_newest(coord) ? coord->job.record.checkpoints
-                                                                   : going);
+        if (going == checkpoints_newest(coord))
+            going = oldest + (oldest == newest_in_place(coord));
+        if (going == checkpoints_newest(coord))
+            return;
+        checkpoints_drop(coord, going);
     }
 }

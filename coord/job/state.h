@@ -63,6 +63,7 @@ struct stored {
 struct record_store {
     struct stored stored, storing;
     bool in_flight;
+    uint64_t sent_at_ms;
     char *database_problem; /* Why the database cannot be written, or NULL. */
 };
 

@@ -57,6 +57,7 @@ void store_send(struct coord *coord, const struct status *status, struct member 
     EACH (checkpoint, &record, checkpoints)
         *APPEND(&coord->store.storing.keep, saves) = checkpoint->id;
     coord->store.in_flight = true;
+    coord->store.sent_at_ms = coord->now_ms;
 }
 
 bool store_confirm(struct coord *coord)

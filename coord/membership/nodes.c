@@ -6,7 +6,6 @@
 
 #include "common/util/assert.h"
 #include "common/util/xalloc.h"
-#include "coord/job/events.h"
 #include "coord/job/kind.h"
 #include "coord/job/record.h"
 
@@ -48,6 +47,12 @@ uint32_t nodes_count_workers(const struct coord *coord)
         EACH (worker, node->heartbeat, workers)
             count += node_is_connected(node) && worker->admitted;
     return count;
+}
+
+uint64_t nodes_awaited_until(const struct coord *coord, const struct node *node)
+{
+    return max_u64(node->heard_at_ms, node->was_long_silent ? 0 : coord->change.began_ms) +
+           LONG_DEADLINE_MS;
 }
 
 bool nodes_await_job_answer(const struct coord *coord)
@@ -171,7 +176,6 @@ void nodes_restore(struct coord *coord, const struct record *record)
         nodes_expect(coord, *member);
     /* The last coordinator may have died with the brokers fenced. */
     context_request_change(coord);
-    events_emit(coord, EVENT_COORDINATOR_RESTARTED, NULL, NULL, "the coordinator has restarted");
 }
 
 struct node *nodes_drain(struct coord *coord, const char *name)

@@ -85,6 +85,9 @@ uint32_t nodes_count_up(const struct coord *coord);
 /* Counts the workers that are in the step loop on connected nodes. */
 uint32_t nodes_count_workers(const struct coord *coord);
 
+/* Until when a change of plan waits for a silent node that may have the newest state. */
+uint64_t nodes_awaited_until(const struct coord *coord, const struct node *node);
+
 /* Whether a node has been asked for its account of the job, and may still answer. */
 bool nodes_await_job_answer(const struct coord *coord);
 

@@ -114,7 +114,7 @@ void presence_update_state(struct coord *coord, struct node *node)
         return;
     if (!heartbeat->deaf) {
         node->heard_at_ms = coord->now_ms;
-        node->hung_up = false;
+        node->hung_up = node->was_long_silent = false;
     }
     if (node->state == NODE_DOWN)
         events_emit(coord, EVENT_NODE_JOINED, node->name, NULL, "%s is back", node->name);
@@ -129,6 +129,19 @@ void presence_on_hangup(struct coord *coord, uint64_t incarnation)
     node->hung_up = true;
     node->hung_up_ms = coord->now_ms;
     context_send(coord, TO_NODE, incarnation, (struct message){.type = MSG_PROBE});
+}
+
+void presence_take_account(struct coord *coord, const char *lost_node, uint64_t silent_ms)
+{
+    const struct node *lost = lost_node == NULL ? NULL : nodes_find_by_name(coord, lost_node);
+    if (lost != NULL)
+        presence_on_hangup(coord, lost->incarnation);
+    /* The silence may have been the place's, so the nodes still get a moment to find us. */
+    uint64_t credit_ms = min_u64(silent_ms, LONG_DEADLINE_MS - EXPIRY_MS);
+    EACH (node, &coord->membership, nodes) {
+        node->heard_at_ms -= min_u64(node->heard_at_ms, credit_ms);
+        node->was_long_silent = credit_ms > 0;
+    }
 }
 
 void presence_discount_absence(struct coord *coord, uint64_t last_step_ms)

@@ -28,6 +28,10 @@ void presence_update_state(struct coord *coord, struct node *node);
 /* Probes a node whose connection has closed. It is lost unless it answers soon. */
 void presence_on_hangup(struct coord *coord, uint64_t incarnation);
 
+/* Takes in what a new coordinator's machine knows of the nodes that it expects: that one is lost,
+ * unless that is NULL, and for how long all have been silent. */
+void presence_take_account(struct coord *coord, const char *lost_node, uint64_t silent_ms);
+
 /* If the coordinator itself has not run for a while, that silence is not held against the nodes. */
 void presence_discount_absence(struct coord *coord, uint64_t last_step_ms);
 

@@ -96,8 +96,7 @@ static uint64_t furthest_known_step(const struct coord *coord)
 static uint64_t await_silent_until(const struct coord *coord, const struct node *node)
 {
     bool may_have_shard = servers_have_stripes_on(coord, node) || node->message == NULL;
-    return may_have_shard ? max_u64(node->heard_at_ms, coord->change.began_ms) + LONG_DEADLINE_MS
-                          : 0;
+    return may_have_shard ? nodes_awaited_until(coord, node) : 0;
 }
 
 /* A worker hears of a commit only once every server has it, and such a commit must not be lost. */

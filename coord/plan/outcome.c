@@ -2,7 +2,6 @@
 
 #include "common/util/text.h"
 #include "coord/checkpoint/copy_index.h"
-#include "coord/checkpoint/placements.h"
 #include "coord/checkpoint/reconcile.h"
 #include "coord/checkpoint/schedule.h"
 #include "coord/checkpoint/shared_dir.h"
@@ -49,7 +48,7 @@ static bool lacks_shared_dir(const struct coord *coord)
         return false;
     return coord->shared_dir.writer != 0 && nodes_count_up(coord) > 0 && !coord->replication.closed
                ? coord->replication.lacks_shared_dir
-               : !placements_are_on_shared_dir(newest);
+               : !checkpoint_is_on_shared_dir(newest);
 }
 
 static void fail(struct coord *coord, const char *reason)

@@ -36,8 +36,7 @@ static bool awaits_holder(struct coord *coord, struct state_version live)
     bool lacks_results = live.plan != 0 && live.step < record_last_base_step(coord);
     EACH (node, &coord->membership, nodes) {
         if ((node->had_slots || lacks_results) && node->state == NODE_DOWN &&
-            !context_is_due(coord,
-                            max_u64(node->heard_at_ms, coord->change.began_ms) + LONG_DEADLINE_MS))
+            !context_is_due(coord, nodes_awaited_until(coord, node)))
             silent = node;
         if (live.plan == 0 && node->state == NODE_DOWN &&
             !context_is_due(coord, mode_of_job(coord)->await_silent_until(coord, node)))
@@ -117,6 +116,26 @@ static enum integrity inspect(struct coord *coord, const struct checkpoint *chec
         xreplace(&coord->change.waiting_for, "%s", reason.text);
     }
     return integrity;
+}
+
+/* In a place, nodes' disks are scratch. A checkpoint that only they had is given up once its nodes
+ * are no longer waited for. */
+static void drop_lost_with_nodes(struct coord *coord, struct state_version live)
+{
+    EACH (node, &coord->membership, nodes)
+        if (node->state == NODE_DOWN && !context_is_due(coord, nodes_awaited_until(coord, node)))
+            return;
+    for (const struct checkpoint *newest; (newest = checkpoints_newest(coord)) != NULL;) {
+        if ((live.plan != 0 && live.step >= newest->id.state.step) ||
+            checkpoint_is_on_shared_dir(newest) || inspect(coord, newest) != ABSENT ||
+            !context_is_due(coord, coord->change.began_ms + EXPIRY_MS))
+            return;
+        events_emit(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
+                    "the checkpoint of step %" PRIu64
+                    " had not reached %s, and is lost with its nodes",
+                    newest->id.state.step, coord->job.record.shared_dir);
+        checkpoints_drop(coord, newest);
+    }
 }
 
 /* A stale follower never beats a newer checkpoint. Returns false to wait for a share. */
@@ -267,6 +286,9 @@ static bool choose_while_running(struct coord *coord, struct recovery_point *bas
     }
     if (coord->job.resume_from != 0)
         return go_back(coord, base);
+    if (context_has_place(coord))
+        drop_lost_with_nodes(coord, base->version);
+    newest = checkpoints_newest(coord);
     if (!weigh_checkpoints(coord, base) || awaits_restarted_workers(coord, base))
         return false;
     if ((base->checkpoint != NULL || base->version.plan == 0) &&

@@ -29,6 +29,7 @@ from buckets import KEY, SECRET, SERVER_PORT, WEB_TOKEN, temporary_keys
 FOLDER = Path(sys.argv[1])
 CHANCE = random.Random(1)
 SIGNATURE = re.compile(r"Credential=(\w+)/\d+/([\w-]+)/(\w+)/.*SignedHeaders=(.*), Signature=(\w+)")
+PASSED_HEADERS = {"Range", "If-Match", "If-None-Match"}
 
 
 def rules():
@@ -41,6 +42,7 @@ def error(code, more=""):
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def log_message(self, *_):
         pass
@@ -95,10 +97,12 @@ class Handler(BaseHTTPRequestHandler):
     def pass_on(self, body, given):
         path, headers = self.path, dict(self.headers)
         headers.pop("Expect", None)
+        if given.get("ignores_conditions"):
+            headers = {name: each for name, each in headers.items() if not name.startswith("If-")}
         if "page" in given and "list-type" in path:
             path += f"&max-keys={given['page']}"
         if path != self.path or "x-amz-security-token" in self.headers:
-            kept = {name: each for name, each in headers.items() if name == "Range"}
+            kept = {name: each for name, each in headers.items() if name in PASSED_HEADERS}
             request = AWSRequest(self.command, f"http://127.0.0.1:{SERVER_PORT}{path}", kept, body)
             S3SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
             headers = dict(request.headers)
@@ -144,6 +148,8 @@ class Handler(BaseHTTPRequestHandler):
         status, text, headers = (
             refusal or (fault != "away" and self.pass_on(body, given)) or [0] * 3
         )
+        if fault == "lost once" and self.command == "PUT" and status == 200:
+            fault = "lost"
         if fault in ("away", "lost"):
             self.close_connection = True
             return None
@@ -153,7 +159,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def main():
-    plain, secure = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+    plain, secure = (ThreadingHTTPServer(("", 0), Handler) for _ in range(2))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(FOLDER / "certificate.pem", FOLDER / "key.pem")
     secure.socket = context.wrap_socket(secure.socket, server_side=True)

@@ -80,11 +80,21 @@ class Host:
 
 
 class Network:
-    def __init__(self, lab):
+    def __init__(self, lab, switch=None):
+        """The bridge may be in a namespace that outlasts the lab. Call close() then."""
         self.lab = lab
         self.hosts = []
-        self.switch = Host(lab, ["unshare"] if AS_ROOT else ["unshare", "--map-root-user"])
+        unshare = ["unshare"] if AS_ROOT else ["unshare", "--map-root-user"]
+        self.switch = switch or Host(lab, unshare)
         self.switch.do("ip link add switch type bridge; ip link set switch up")
+
+    def address_of_switch(self):
+        self.switch.do("ip address add 10.77.0.254/24 dev switch")
+        return "10.77.0.254"
+
+    def close(self):
+        for name in ["switch", *(f"port{number + 1}" for number in range(len(self.hosts)))]:
+            self.switch.do(f"ip link delete {name}")
 
     def add_host(self, ipv6=False):
         """With `ipv6`, it has no other address but loopback's."""

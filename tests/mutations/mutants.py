@@ -275,7 +275,7 @@ BY_SCENARIO = {
         "trust an earlier look at the shared dir": [
             (
                 "broker/checkpoint/storage.c",
-                "term != storage->term && storage->path != NULL",
+                "choice != storage->writer_choice && storage->path != NULL",
                 "false",
             ),
         ],

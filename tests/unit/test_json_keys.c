@@ -6,7 +6,7 @@
 #include "common/proto/record.h"
 #include "tests/unit/suites.h"
 
-extern const struct schema manifest_schema;
+extern const struct schema manifest_schema, stored_term_schema;
 
 /* One line for each object, under its path. */
 static void list_keys(FILE *out, const char *path, const struct schema *schema)
@@ -38,6 +38,8 @@ START_TEST(the_keys_are_those_on_record)
     list_keys(out, "manifest", &manifest_schema);
     list_keys(out, "event", &event_schema);
     list_keys(out, "shift", &state_change_schema);
+    list_keys(out, "series", &time_series_schema);
+    list_keys(out, "term", &stored_term_schema);
     ck_assert_int_eq(fclose(out), 0);
     FILE *wanted = fopen(JSON_KEYS_FILE, "r");
     ck_assert_ptr_nonnull(wanted);
