@@ -552,6 +552,7 @@ static void discount_absence(struct broker *broker, uint64_t now_ms)
     TELL_MODES(discount_absence, broker, absence_ms);
     if (broker->heard_at_ms != NEVER)
         broker->heard_at_ms += absence_ms;
+    broker->name_taken_since_ms = NEVER;
 }
 
 uint64_t broker_step(struct broker *broker, const struct broker_event *event)

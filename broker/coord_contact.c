@@ -9,6 +9,8 @@ void coord_contact_follow(struct broker *broker, const struct term *term)
 {
     broker->has_heard_term &= term->id == broker->term.id;
     broker->term = *term;
+    /* The new coordinator waits anew for a lost node that had this name. */
+    broker->name_taken_since_ms = NEVER;
     heartbeat_soon(broker);
 }
 

@@ -119,6 +119,9 @@ bool lifecycle_hear(struct broker *broker, const struct message *message)
      * over. */
     if (broker->now_ms - broker->heard_at_ms >= SILENCE_MS)
         heartbeat_soon(broker);
+    /* A coordinator that was held up waits anew for a lost node that had this name. */
+    if (broker->now_ms - broker->heard_at_ms > 2 * (uint64_t)HEARTBEAT_MS)
+        broker->name_taken_since_ms = NEVER;
     broker->heard_at_ms = broker->now_ms;
     broker->said_waiting = false;
     return true;

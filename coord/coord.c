@@ -143,9 +143,6 @@ uint64_t coord_pause_ms(const struct coord *coord)
 static void on_message(struct coord *coord, struct message *message, uint64_t from)
 {
     bool is_of_job = message->envelope.job_id == coord->job.record.job_id;
-    /* Its sender has yet to learn of this coordinator, or seeks another that had this address. */
-    if (message->envelope.term != 0 && message->envelope.term != coord->term)
-        return;
     switch (message->type) {
     /* These come from brokers. The first two may be about another job. */
     case MSG_HEARTBEAT:

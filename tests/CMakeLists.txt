@@ -10,11 +10,11 @@ target_compile_definitions(unit-tests PRIVATE
   JSON_KEYS_FILE="${CMAKE_CURRENT_SOURCE_DIR}/unit/json_keys.txt")
 
 add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/main.c
-  sim/network.c sim/positions.c sim/queue.c sim/reference.c sim/servers.c sim/services.c
+  sim/network.c sim/place.c sim/positions.c sim/queue.c sim/reference.c sim/servers.c sim/services.c
   sim/sharing.c sim/stream.c sim/timeline.c sim/trainer.c
   sim/scenarios/database.c sim/scenarios/leaving.c sim/scenarios/links.c sim/scenarios/nccl.c
   sim/scenarios/ranks.c sim/scenarios/replicas.c sim/scenarios/servers.c sim/scenarios/sharing.c
-  sim/scenarios/silence.c sim/scenarios/starts.c sim/scenarios/storage.c)
+  sim/scenarios/place.c sim/scenarios/silence.c sim/scenarios/starts.c sim/scenarios/storage.c)
 add_library(sim_carrier OBJECT sim/carrier.c)
 target_link_libraries(sim_carrier PRIVATE test_support)
 target_link_libraries(simulator PRIVATE test_support sim_carrier)

@@ -60,6 +60,15 @@ static bool is_exit_save_candidate(const struct coord *coord, const struct copy 
            id.state.step > checkpoints_saved_step(coord);
 }
 
+/* A second save of one step takes the first one's place in the record. */
+static bool would_unpublish(const struct coord *coord, const struct target *target)
+{
+    const struct checkpoint *newest = checkpoints_newest_whole(coord);
+    return context_has_place(coord) && target->lacks_shared_dir && newest != NULL &&
+           newest->id.state.step == target->checkpoint->id.state.step &&
+           checkpoint_is_on_shared_dir(newest);
+}
+
 /* Saves are committed in order, since one that has been overtaken never would be. */
 static void advance_candidate(const struct pass *pass, const struct copy *first)
 {
@@ -77,7 +86,7 @@ static void advance_candidate(const struct pass *pass, const struct copy *first)
         raise_step(&replication->saving, checkpoint.id.state.step);
     else if (target.lacks_manifest > 0)
         raise_step(&replication->stuck, checkpoint.id.state.step);
-    else
+    else if (!would_unpublish(coord, &target))
         commit_checkpoint(coord, &checkpoint,
                           target.lacks_second ? ", with only one copy of some shares on the nodes"
                           : target.lacks_shared_dir ? ", but not in the " SHARED_DIR_NAME

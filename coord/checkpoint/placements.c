@@ -86,7 +86,7 @@ static bool may_come_back(const struct coord *coord, const char *name)
 }
 
 /* A node that is away or has drained stays in the record for each share that lacks two other
- * copies, since a single one may turn out to be damaged. */
+ * copies, since a single one may turn out to be damaged. A place always stays. */
 static void keep_absent(const struct coord *coord, const struct checkpoint *checkpoint,
                         struct checkpoint *found)
 {
@@ -96,10 +96,12 @@ static void keep_absent(const struct coord *coord, const struct checkpoint *chec
         twice |= once & placement->shares;
         once |= placement->shares;
     }
-    EACH (placement, checkpoint, placements)
-        if ((placement->shares & ~twice) != 0 && may_come_back(coord, placement->name))
-            *APPEND(found, placements) =
-                (struct placement){xformat("%s", placement->name), placement->shares & ~twice};
+    EACH (placement, checkpoint, placements) {
+        bool is_place = context_has_place(coord) && strcmp(placement->name, SHARED_DIR_NAME) == 0;
+        uint64_t shares = is_place ? placement->shares : placement->shares & ~twice;
+        if (shares != 0 && may_come_back(coord, placement->name))
+            *APPEND(found, placements) = (struct placement){xformat("%s", placement->name), shares};
+    }
 }
 
 void placements_update(struct coord *coord, struct checkpoint *checkpoint)

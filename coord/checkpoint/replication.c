@@ -279,7 +279,9 @@ static void replicate_share(const struct pass *pass, struct target *target, uint
     target->lacks_second |= share.held < copies_wanted(pass) && share.held < count_staying(pass);
     target->lacks_shared_dir |= coord->job.record.shared_dir != NULL && !share.on_shared_dir;
     target->lacks_archive |= coord->options.archive && !share.in_archive;
-    if (!target->committed || share.safe > 0 || (share.held == 0 && pass->may_repair))
+    /* A share that no other node can take stays on its disk. In a place, that may not last. */
+    bool may_stay = pass->may_repair && (!context_has_place(coord) || share.on_shared_dir);
+    if (!target->committed || share.safe > 0 || (share.held == 0 && may_stay))
         return;
     EACH (node, &coord->membership, nodes)
         if (is_draining(pass, node) && has(&share, node, STORAGE_NODE, COPY_DURABLE, COPY_DURABLE))

@@ -39,6 +39,8 @@ static struct strbuf describe_action(const struct coord *coord, const struct fau
                    plural(workers));
     else if (coord->membership.generation.number != fault->generation)
         strbuf_set(&action, "all workers start again, and repeat all that they have not saved");
+    else if (nodes_count_up(coord) == 0)
+        strbuf_set(&action, "the job waits for nodes");
     else
         strbuf_set(&action, "the workers go on");
     return action;

@@ -122,6 +122,9 @@ static enum integrity inspect(struct coord *coord, const struct checkpoint *chec
  * are no longer waited for. */
 static void drop_lost_with_nodes(struct coord *coord, struct state_version live)
 {
+    struct error why_not;
+    if (!copy_index_is_complete(coord, false, &why_not))
+        return;
     EACH (node, &coord->membership, nodes)
         if (node->state == NODE_DOWN && !context_is_due(coord, nodes_awaited_until(coord, node)))
             return;

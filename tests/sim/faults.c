@@ -44,7 +44,7 @@ static void pause_node(struct sim *sim, struct target at)
 static void pause_coord(struct sim *sim, struct target at)
 {
     (void)at;
-    prolong(sim, &sim->coord_life.paused_until_ms);
+    prolong(sim, &sim->coordinator->life.paused_until_ms);
 }
 
 static void pause_service(struct sim *sim, struct target at)
@@ -122,7 +122,7 @@ static void kill_service(struct sim *sim, struct target at)
 static void kill_coord(struct sim *sim, struct target at)
 {
     (void)at;
-    if (sim->coord_life.alive)
+    if (sim->coordinator->life.alive)
         sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_COORD_START});
     hosts_kill_coord(sim);
 }
@@ -150,8 +150,8 @@ static void drain_node(struct sim *sim, struct target at)
  * for a map's answer cannot save, and the next start goes on after a stop. */
 static void drain_all_unwatched(struct sim *sim, struct target at)
 {
-    if (!sim->coord_life.alive || !is_in_order(sim) || sim->spec.async || sim->map_every != 0 ||
-        sim->all_stop)
+    if (sim->has_place || !sim->coordinator->life.alive || !is_in_order(sim) || sim->spec.async ||
+        sim->map_every != 0 || sim->all_stop)
         return;
     hosts_kill_coord(sim);
     sim_after(sim, LONG_OUTAGE_MS, (struct sim_event){.kind = SIM_COORD_START});
@@ -183,8 +183,8 @@ void faults_replace_database(struct sim *sim, struct message *record)
 
 static bool can_lose_database_alone(const struct sim *sim)
 {
-    return sim->coord_life.alive && !sim->coord_knows_end && is_in_order(sim) &&
-           sim->furthest > 0 && sim->map_every == 0;
+    return !sim->has_place && sim->coordinator->life.alive && !sim->coord_knows_end &&
+           is_in_order(sim) && sim->furthest > 0 && sim->map_every == 0;
 }
 
 static void lose_database_alone(struct sim *sim, struct target at)
@@ -298,7 +298,7 @@ static void kill_everything(struct sim *sim, struct target at)
 static void lose_database(struct sim *sim, struct target at)
 {
     const struct record *record = ledger_record(sim);
-    if (record->checkpoints_count == 0 || sim->coord_knows_end)
+    if (record->checkpoints_count == 0 || sim->coord_knows_end || sim->has_place)
         return;
     kill_everything(sim, at);
     sim->step_of_lost_database = record->checkpoints[record->checkpoints_count - 1].id.state.step;
@@ -364,6 +364,81 @@ static void lose_copies(struct sim *sim, struct target at)
     sim->save_was_hindered = true;
 }
 
+/* Half of the faults of whole machines are at the coordinator's. */
+static struct sim_node *choose_machine(struct sim *sim, struct target at)
+{
+    return sim->scenario == NULL && sim->coordinator->host != NULL &&
+                   chance_percent(&sim->chance, 50)
+               ? sim->coordinator->host
+               : at.node;
+}
+
+void faults_freeze_machine(struct sim_node *node, uint64_t until_ms)
+{
+    struct life *lives[SIM_WORKERS + STORAGE_KINDS + 3] = {
+        &node->life, &node->join.life, &node->join.coord.life, &node->services[STORAGE_NODE].life,
+        &node->services[STORAGE_SHARED].life};
+    for (size_t i = 0; i < SIM_WORKERS; i++)
+        lives[COUNT_OF(lives) - 1 - i] = &node->workers[i].life;
+    for (size_t i = 0; i < COUNT_OF(lives); i++)
+        lives[i]->paused_until_ms = max_u64(lives[i]->paused_until_ms, until_ms);
+}
+
+static void freeze_machine(struct sim *sim, struct target at)
+{
+    sim->save_was_hindered = true;
+    faults_freeze_machine(choose_machine(sim, at), sim->now_ms + 2 * duration(sim));
+}
+
+static void cut_off_machine(struct sim *sim, struct target at)
+{
+    struct sim_node *node = choose_machine(sim, at);
+    node->deaf_until_ms = node->mute_until_ms =
+        max_u64(node->deaf_until_ms, sim->now_ms + 3 * duration(sim));
+    if (chance_percent(&sim->chance, 50))
+        node->join.no_place_until_ms = node->deaf_until_ms;
+}
+
+static void take_place_away(struct sim *sim, struct target at)
+{
+    (void)at;
+    prolong(sim, &sim->place.away_until_ms);
+    sim->save_was_hindered = true;
+}
+
+static void slow_place(struct sim *sim, struct target at)
+{
+    (void)at;
+    prolong(sim, &sim->place.slow_until_ms);
+}
+
+static void drain_coords_node(struct sim *sim, struct target at)
+{
+    drain_node(sim, (struct target){choose_machine(sim, at)});
+}
+
+/* A worker that waits for a map's answer cannot save, and the next start goes on after a stop. */
+static void drain_all(struct sim *sim, struct target at)
+{
+    EACH (node, sim, nodes) {
+        at.node = node;
+        if (!sim->all_stop)
+            drain_node(sim, at);
+    }
+}
+
+static void lose_machine(struct sim *sim, struct target at)
+{
+    place_lose_machine(sim, choose_machine(sim, at), true);
+}
+
+static void lose_all_machines(struct sim *sim, struct target at)
+{
+    (void)at;
+    EACH (node, sim, nodes)
+        place_lose_machine(sim, node, true);
+}
+
 struct fault {
     const char *name;
     void (*strike)(struct sim *sim, struct target at);
@@ -406,6 +481,13 @@ static const struct fault faults[] = {
     FAULT(rot_checkpoint, CORRUPTING, 5),
 };
 
+static const struct fault in_place[] = {
+    FAULT(freeze_machine, LASTING, 3),     FAULT(cut_off_machine, LASTING, 3),
+    FAULT(take_place_away, LASTING, 2),    FAULT(slow_place, LASTING, 2),
+    FAULT(drain_coords_node, HARMLESS, 2), FAULT(drain_all, HARMLESS, 1),
+    FAULT(lose_machine, LETHAL, 6),        FAULT(lose_all_machines, LETHAL, 1),
+};
+
 /* These take no worker's slots, and so leave a damaged replica there to be found. */
 static const struct fault beside_damage[] = {
     FAULT(damage_replica, LASTING, 0), FAULT(break_disk, LASTING, 0),
@@ -417,10 +499,11 @@ static const struct fault *choose(struct sim *sim)
         return beside_damage;
     if (sim->damage == DAMAGE_ALONE)
         return &beside_damage[chance_in(&sim->chance, 0, COUNT_OF(beside_damage) - 1)];
-    const struct fault *chosen = faults;
+    bool is_of_place = sim->has_place && chance_percent(&sim->chance, 40);
+    const struct fault *chosen = is_of_place ? in_place : faults;
+    const struct fault *end = chosen + (is_of_place ? COUNT_OF(in_place) : COUNT_OF(faults));
     uint32_t total = 0;
-    for (const struct fault *fault = faults;
-         fault < faults + COUNT_OF(faults) && fault->needs <= sim->severity; fault++)
+    for (const struct fault *fault = chosen; fault < end && fault->needs <= sim->severity; fault++)
         if (chance_in(&sim->chance, 1, total += fault->weight) <= fault->weight)
             chosen = fault;
     return chosen;
@@ -460,8 +543,9 @@ void faults_strike(struct sim *sim)
     fault->strike(sim, at);
     if (sim->may_stop && chance_percent(chance, 25))
         sim_after(sim, 0,
-                  (struct sim_event){
-                      .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STOP});
+                  (struct sim_event){.kind = SIM_COORD_EVENT,
+                                     .life = &sim->coordinator->life,
+                                     .coord.kind = COORD_STOP});
     sim->faults++;
     /* Faults come in bursts, so that some land inside the recovery from others. */
     sim_after(sim, chance_in(chance, 0, chance_percent(chance, 40) ? 40 : 2500),

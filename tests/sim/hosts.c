@@ -1,6 +1,7 @@
 /* Drivers for the coordinator and the brokers. */
 #include <string.h>
 
+#include "broker/context.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
@@ -37,6 +38,8 @@ static bool is_fair_failure(const struct sim *sim, const char *text)
     if (strstr(text, "lacks its manifest or its shares") != NULL)
         return sim->forgot && !sim->has_committed;
 
+    if (strstr(text, "every checkpoint is damaged") != NULL)
+        return sim->has_wiped_disk && sim->blemished_count > 0;
     /* Until it has found a checkpoint, a coordinator cannot know that some nodes were spares. */
     if (strstr(text, "has the streams of") != NULL)
         return sim->has_spare || sim->forgot || sim->wiped;
@@ -109,25 +112,46 @@ static void on_event_logged(struct sim *sim, const struct event *event)
         sim_fail(sim, "%s", event->text);
 }
 
-static void to_database(struct sim *sim, const struct action *action)
+static void to_database(struct sim *sim, struct sim_coord *coord, const struct action *action)
 {
     struct message *message = sim_decode(sim, action);
-    uint64_t *last_ms = &sim->coord_life.last_out_ms;
-    if (message->type == MSG_EVENT)
+    uint64_t *last_ms = &coord->life.last_out_ms;
+    /* What a deposed coordinator concludes is never stored. */
+    if (message->type == MSG_EVENT && coord == sim->coordinator)
         on_event_logged(sim, &message->event);
     if (message->type != MSG_RECORD && message->type != MSG_MAPPED) {
         message_unref(message);
         return;
     }
+    if (sim->has_place) {
+        place_store(sim, coord, message);
+        return;
+    }
     *last_ms = max_u64(*last_ms, sim->now_ms + chance_in(&sim->chance, 1, 20));
-    sim_after(sim, *last_ms - sim->now_ms,
-              (struct sim_event){
-                  .kind = SIM_DATABASE_WRITE, .life = &sim->coord_life, .message = message});
+    sim_after(
+        sim, *last_ms - sim->now_ms,
+        (struct sim_event){.kind = SIM_DATABASE_WRITE, .life = &coord->life, .message = message});
 }
 
-static void step_coord(struct sim *sim, struct coord_event event)
+static void on_coord_exit(struct sim *sim, struct sim_coord *coord, uint64_t status)
 {
+    if (!job_has_ended(coord_outcome(coord->machine)) || coord != sim->coordinator) {
+        sim_trace(sim, "the coordinator on %s resigns", coord->host->name);
+        place_end_term(sim, coord);
+        return;
+    }
+    sim->ended = sim->coord_has_exited = true;
+    if (status == 0 && ledger_newest_step(ledger_record(sim)) + 1 < sim->applied_in_run &&
+        sim->severity < CORRUPTING && sim->last_step == NEVER)
+        sim_fail(sim, "the job has lost steps, and exits with 0");
+}
+
+void hosts_step_coord(struct sim *sim, struct sim_coord *coord, struct coord_event event)
+{
+    if (!coord->is_serving)
+        return;
     if (event.kind == COORD_MESSAGE && event.message->type == MSG_HEARTBEAT &&
+        coord == sim->coordinator &&
         event.message->heartbeat.plan == lineage_at(&ledger_record(sim)->lineage, NEVER).plan) {
         const struct heartbeat *heartbeat = &event.message->heartbeat;
         bool has_state = heartbeat->progress.state.step > 0;
@@ -137,51 +161,77 @@ static void step_coord(struct sim *sim, struct coord_event event)
             sim->applied_in_run = heartbeat->progress.state.step;
     }
     event.now_ms = sim->now_ms;
-    uint64_t wake_at = coord_step(sim->coord, &event);
-    for (struct action *action; (action = sim_take(sim, &sim->coord_outbox)) != NULL;
+    uint64_t wake_at = coord_step(coord->machine, &event);
+    for (struct action *action; (action = sim_take(sim, &coord->outbox)) != NULL;
          action_free(action)) {
         if (action->kind == TO_DATABASE)
-            to_database(sim, action);
+            to_database(sim, coord, action);
         if (action->kind == TO_NODE)
-            network_from_coord(sim, action);
-        sim->coord_has_exited |= action->kind == DO_EXIT;
-        sim->ended |= sim->coord_has_exited;
-        if (action->kind == DO_EXIT && action->target == 0 &&
-            ledger_newest_step(ledger_record(sim)) + 1 < sim->applied_in_run &&
-            sim->severity < CORRUPTING && sim->last_step == NEVER)
-            sim_fail(sim, "the job has lost steps, and exits with 0");
+            network_from_coord(sim, coord, action);
+        if (action->kind == DO_EXIT)
+            on_coord_exit(sim, coord, action->target);
     }
-    set_timer(sim, wake_at, (struct sim_event){.kind = SIM_COORD_EVENT, .life = &sim->coord_life});
+    set_timer(sim, wake_at, (struct sim_event){.kind = SIM_COORD_EVENT, .life = &coord->life});
 }
 
-static void start_coord(struct sim *sim)
+void hosts_make_coord(struct sim *sim, struct sim_coord *coord)
 {
     struct record fresh = {.job_id = sim->job_id};
+    const struct candidacy *candidacy = &coord->candidacy;
     const char *shared_dir = sim->has_bucket ? "s3://bucket/store" : "store";
     /* The last coordinator had closed the run, and its maps went with it. */
-    if (ledger_record(sim)->members_count == 0 && job_has_ended(ledger_record(sim)->status.state))
+    if (ledger_record(sim)->members_count == 0 &&
+        (sim->has_place || job_has_ended(ledger_record(sim)->status.state)))
         sim->seen_maps_count = 0;
-    be_born(&sim->coord_life);
-    sim->coord = coord_new(
+    coord->machine = coord_new(
         &(struct coord_config){.job = sim->options,
                                .record = sim->record == NULL ? &fresh : &sim->record->record,
                                .maps = sim->maps,
                                .random = chance_next(&sim->chance),
-                               .shared_dir = sim->has_shared_dir ? shared_dir : NULL},
-        &sim->coord_outbox, sim->now_ms);
-    step_coord(sim, (struct coord_event){.kind = COORD_TIME});
+                               .shared_dir = sim->has_shared_dir ? shared_dir : NULL,
+                               .term = candidacy->term,
+                               .node = coord->sent.node,
+                               .was_handed_over = candidacy->after.is_over,
+                               .lost_node = candidacy->node_is_lost ? candidacy->after.node : NULL,
+                               .silent_ms = candidacy->silent_ms},
+        &coord->outbox, sim->now_ms);
+}
+
+static void start_coord(struct sim *sim)
+{
+    struct sim_coord *coord = &sim->own_coord;
+    be_born(&coord->life);
+    hosts_make_coord(sim, coord);
+    coord->is_serving = true;
+    hosts_step_coord(sim, coord, (struct coord_event){.kind = COORD_TIME});
     if (sim->options.archive)
         sim_after(sim, chance_in(&sim->chance, 1, 100),
                   (struct sim_event){
-                      .kind = SIM_NODE_START, .life = &sim->coord_life, .node = &sim->archive});
+                      .kind = SIM_NODE_START, .life = &coord->life, .node = &sim->archive});
+}
+
+void hosts_forget_coord(struct sim *sim)
+{
+    sim->coord_knows_end = sim->coord_trained = false;
+    sim->applied_in_run = 0;
+}
+
+void hosts_end_coord(struct sim *sim, struct sim_coord *coord)
+{
+    if (coord->life.alive && sim->has_place)
+        place_on_coord_exit(sim, coord);
+    if (coord->machine != NULL)
+        coord_free(coord->machine);
+    outbox_clear(&coord->outbox);
+    coord->machine = NULL;
+    coord->life.alive = coord->is_serving = false;
+    if (coord == sim->coordinator)
+        hosts_forget_coord(sim);
 }
 
 void hosts_kill_coord(struct sim *sim)
 {
-    if (sim->coord_life.alive)
-        coord_free(sim->coord);
-    sim->coord_life.alive = sim->coord_knows_end = sim->coord_trained = false;
-    sim->applied_in_run = 0;
+    hosts_end_coord(sim, sim->coordinator);
     hosts_kill_node(sim, &sim->archive);
 }
 
@@ -215,7 +265,7 @@ void hosts_kill_node(struct sim *sim, struct sim_node *node)
     if (chance_percent(&sim->chance, 70))
         sim_after(sim, 1,
                   (struct sim_event){.kind = SIM_COORD_EVENT,
-                                     .life = &sim->coord_life,
+                                     .life = &node->coord->life,
                                      .coord = {COORD_HANGUP, .from = node->incarnation}});
 }
 
@@ -247,7 +297,9 @@ static void on_node_exit(struct sim *sim, struct sim_node *node, uint64_t status
     sim_trace(sim, "%s exits", node->name);
     hosts_kill_node(sim, node);
     /* A node that has drained comes back, since its disk holds shares. */
-    if (!node->finished && node != &sim->archive)
+    if (sim->has_place)
+        place_on_node_exit(sim, node);
+    else if (!node->finished && node != &sim->archive)
         sim_after(sim, chance_in(&sim->chance, 1, 3000),
                   (struct sim_event){.kind = SIM_NODE_START, .node = node});
 }
@@ -284,7 +336,7 @@ static void perform(struct sim *sim, struct sim_node *node, const struct action 
     }
 }
 
-static void step_broker(struct sim *sim, struct sim_node *node, struct broker_event event)
+void hosts_step_broker(struct sim *sim, struct sim_node *node, struct broker_event event)
 {
     event.now_ms = sim->now_ms;
     if (event.kind == ON_WORKER_MESSAGE && event.message->type == MSG_HELLO)
@@ -298,6 +350,10 @@ static void step_broker(struct sim *sim, struct sim_node *node, struct broker_ev
         servers_check_plan(sim, &event.message->plan);
     }
     uint64_t wake_at = broker_step(node->broker, &event);
+    if (event.kind == ON_COORD_MESSAGE && event.message->envelope.term != node->join.told_term &&
+        (node->broker->reply_message == event.message ||
+         node->broker->plan_message == event.message))
+        sim_fail(sim, "%s obeys a coordinator that it knows to be deposed", node->name);
     for (struct action *action; (action = sim_take(sim, &node->outbox)) != NULL;
          action_free(action))
         perform(sim, node, action);
@@ -320,7 +376,10 @@ static void start_node(struct sim *sim, struct sim_node *node)
                                                       .memory_available = faults_memory_available,
                                                       .archive = node == &sim->archive},
                               &node->outbox);
-    step_broker(sim, node, (struct broker_event){.kind = ON_TIME});
+    if (sim->has_place)
+        place_tell_term(sim, node);
+    else
+        hosts_step_broker(sim, node, (struct broker_event){.kind = ON_TIME});
 }
 
 /* A timer that an earlier one has replaced. */
@@ -336,21 +395,30 @@ void hosts_handle(struct sim *sim, struct sim_event *event)
     event->coord.message = event->broker.message = event->message;
     switch (event->kind) {
     case SIM_COORD_START:
-        start_coord(sim);
+        if (!sim->has_place)
+            start_coord(sim);
         break;
     case SIM_COORD_EVENT:
         if (!is_stale_timer(sim, event))
-            step_coord(sim, event->coord);
+            hosts_step_coord(sim, (struct sim_coord *)event->life, event->coord);
         break;
     case SIM_DATABASE_WRITE:
         ledger_store(sim, event->message);
+        if (event->message->type == MSG_RECORD)
+            sim_after(sim, chance_in(&sim->chance, 0, 2),
+                      (struct sim_event){.kind = SIM_COORD_EVENT,
+                                         .life = event->life,
+                                         .coord.kind = COORD_STORED});
         break;
     case SIM_NODE_START:
-        start_node(sim, event->node);
+        if (!sim->has_place ||
+            (!event->node->life.alive && event->node->join.life.alive &&
+             event->node->join.followed.id != 0 && !event->node->join.is_retired))
+            start_node(sim, event->node);
         break;
     case SIM_BROKER_EVENT:
         if (!is_stale_timer(sim, event))
-            step_broker(sim, event->node, event->broker);
+            hosts_step_broker(sim, event->node, event->broker);
         break;
     case SIM_SERVICE_START:
     case SIM_SERVICE_MESSAGE:
@@ -364,6 +432,9 @@ void hosts_handle(struct sim *sim, struct sim_event *event)
         faults_strike(sim);
         break;
     default:
-        trainer_handle(sim, event);
+        if (event->kind >= SIM_MACHINE_START)
+            place_handle(sim, event);
+        else
+            trainer_handle(sim, event);
     }
 }

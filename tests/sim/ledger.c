@@ -129,11 +129,39 @@ const struct record *ledger_record(const struct sim *sim)
     return sim->record == NULL ? &none : &sim->record->record;
 }
 
+/* In a place, one that has not been published there may go with the nodes' disks. */
+static bool may_be_lost(const struct sim *sim, const struct checkpoint *checkpoint)
+{
+    return ledger_is_rotten(sim, checkpoint->id) ||
+           (sim->has_wiped_disk &&
+            (!checkpoint_is_on_shared_dir(checkpoint) || sim->blemished_count > 0));
+}
+
+static void check_published(struct sim *sim, const struct checkpoint *checkpoint)
+{
+    for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
+         id.share++)
+        if (!has_copy(&sim->shared_dir, id))
+            sim_fail(sim, "the published checkpoint of step %" PRIu64 " is lost",
+                     id.save.state.step);
+}
+
 void ledger_check_checkpoints(struct sim *sim)
 {
-    EACH (checkpoint, ledger_record(sim), checkpoints)
-        if (!ledger_is_rotten(sim, checkpoint->id))
+    EACH (checkpoint, ledger_record(sim), checkpoints) {
+        if (!may_be_lost(sim, checkpoint))
             check_restores(sim, checkpoint);
+        if (sim->has_place && sim->blemished_count == 0 && checkpoint_is_on_shared_dir(checkpoint))
+            check_published(sim, checkpoint);
+    }
+}
+
+static uint64_t newest_published_step(const struct record *record)
+{
+    uint64_t step = 0;
+    EACH (checkpoint, record, checkpoints)
+        step = checkpoint_is_on_shared_dir(checkpoint) ? checkpoint->id.state.step : step;
+    return step;
 }
 
 static bool has(const struct record *record, struct save_id id)
@@ -168,6 +196,10 @@ static void check_base(const struct sim *sim, const struct record *record)
 static void check_record(struct sim *sim, const struct record *record)
 {
     check_base(sim, record);
+    if (sim->has_place && sim->blemished_count == 0 && sim->damages == 0 &&
+        newest_published_step(record) < newest_published_step(ledger_record(sim)))
+        sim_fail(sim, "the record has let go of the published checkpoint of step %" PRIu64,
+                 newest_published_step(ledger_record(sim)));
     sim->highest_plan = max_u64(sim->highest_plan, lineage_at(&record->lineage, NEVER).plan);
     EACH (checkpoint, record, checkpoints) {
         struct state_version state = checkpoint->id.state;
@@ -175,11 +207,11 @@ static void check_record(struct sim *sim, const struct record *record)
         if (plan != 0 && plan != state.plan)
             sim_fail(sim, "the committed checkpoint of step %" PRIu64 " does not stand",
                      state.step);
-        if (!has(ledger_record(sim), checkpoint->id) && !ledger_is_rotten(sim, checkpoint->id))
+        if (!has(ledger_record(sim), checkpoint->id) && !may_be_lost(sim, checkpoint))
             check_restores(sim, checkpoint);
     }
     EACH (old, ledger_record(sim), checkpoints)
-        if (old->id.state.step > ledger_newest_step(record) && !ledger_is_rotten(sim, old->id) &&
+        if (old->id.state.step > ledger_newest_step(record) && !may_be_lost(sim, old) &&
             !(sim->damages > 0 && is_exit_save(old->id)))
             sim_fail(sim, "the sound checkpoint of step %" PRIu64 " was given up",
                      old->id.state.step);
@@ -200,9 +232,22 @@ void ledger_store(struct sim *sim, struct message *message)
         DL_DELETE(sim->maps, oldest);
         message_unref(oldest);
     }
-    sim_after(sim, chance_in(&sim->chance, 0, 2),
-              (struct sim_event){
-                  .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STORED});
+}
+
+void ledger_check_announcement(struct sim *sim, const struct message *message)
+{
+    struct seen_plan announced = {message->envelope.plan, message->envelope.term};
+    if (announced.number == 0)
+        return;
+    if (announced.number > ledger_record(sim)->plan)
+        sim_fail(sim, "plan %u is announced, and the place does not know of it", announced.number);
+    EACH (seen, sim, seen_plans) {
+        if (seen->number == announced.number && seen->term != announced.term)
+            sim_fail(sim, "two coordinators have made a plan %u", announced.number);
+        if (seen->number == announced.number)
+            return;
+    }
+    *APPEND(sim, seen_plans) = announced;
 }
 
 /* A job that has finished, with nothing wrong with its nodes, leaves every copy intact. */

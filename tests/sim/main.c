@@ -158,6 +158,10 @@ static void choose_settings(struct sim *sim)
     sim->has_shared_dir = chance_percent(chance, 30);
     sim->has_bucket = sim->seed % 5 < 3;
     sim->options.archive = !sim->has_shared_dir && sim->seed % 3 != 1;
+    if ((sim->seed - 1) % (FIRST_ASYNC_SEED - 1) >= SEEDS_WITHOUT_PLACE) {
+        sim->has_place = true;
+        sim->place.lost_answer_percent = chance_percent(chance, 50) ? chance_in(chance, 1, 40) : 0;
+    }
     if (sim->seed % 29 == 4)
         slow_the_links(sim);
 }
@@ -167,11 +171,16 @@ void sim_build_cluster(struct sim *sim)
     struct chance *chance = &sim->chance;
     sim->finished_at = sim->last_step = NEVER;
     sim->job_id = FIRST_JOB_ID;
+    sim->coordinator = &sim->own_coord;
+    sim->has_shared_dir |= sim->has_place;
+    sim->options.archive &= !sim->has_place;
     sim->archive =
         (struct sim_node){.name = ARCHIVE_NAME,
                           .incarnation = (uint64_t)(SIM_NODES + 1) << INCARNATION_START_BITS,
-                          .disk = memory_disk_new()};
+                          .disk = memory_disk_new(),
+                          .coord = &sim->own_coord};
     sim->shared_dir = memory_disk_new();
+    sim->shared_dir.disk.read_term = place_read_term;
     sim->reducer = reducer_inline();
     EACH (node, sim, nodes) {
         uint32_t number = (uint32_t)(node - sim->nodes);
@@ -182,11 +191,13 @@ void sim_build_cluster(struct sim *sim)
             node->has_gpus = sim->seed % 5 == 3 && (number == 0 || chance_percent(chance, 80));
         }
         node->disk = memory_disk_new();
+        node->coord = &sim->own_coord;
         EACH (worker, node, workers)
             *worker =
                 (struct sim_worker){.node = node, .index = (uint32_t)(worker - node->workers)};
         sim_after(sim, chance_in(chance, 0, 1000),
-                  (struct sim_event){.kind = SIM_NODE_START, .node = node});
+                  (struct sim_event){.kind = sim->has_place ? SIM_MACHINE_START : SIM_NODE_START,
+                                     .node = node});
     }
     sim_after(sim, chance_in(chance, 0, 500), (struct sim_event){.kind = SIM_COORD_START});
     if (sim->scenario == NULL)
@@ -199,6 +210,9 @@ static void tear_down(struct sim *sim)
     hosts_kill_coord(sim);
     EACH (node, sim, nodes) {
         hosts_kill_node(sim, node);
+        hosts_end_coord(sim, &node->join.coord);
+        messages_clear(&node->join.coord.queued);
+        messages_clear(&node->join.coord.writing);
         memory_disk_clear(&node->disk);
     }
     EACH (event, sim, heap)
@@ -214,6 +228,7 @@ static void tear_down(struct sim *sim)
     free(sim->rotten);
     free(sim->blemished);
     free(sim->seen_maps);
+    free(sim->seen_plans);
     free(sim->heap);
     free(sim->story);
     free(sim);
@@ -262,6 +277,14 @@ static bool only_stuck_workers_have_a_stream(const struct sim *sim)
     return sim->spec.stream && stuck && sim->options.hang_timeout_ms > FINISH_MS;
 }
 
+/* When unlike machines come back in another order, the ranks that are left may fit none of them. */
+static bool ranks_fit_no_spare(const struct sim *sim)
+{
+    const char *reason = ledger_record(sim)->status.reason;
+    return sim->has_place && sim->has_spare && reason != NULL &&
+           strstr(reason, "waiting for a node to take over rank") != NULL;
+}
+
 bool sim_step(struct sim *sim)
 {
     struct sim_event event;
@@ -278,7 +301,8 @@ bool sim_step(struct sim *sim)
         sim->ended |= node->finished && !node->life.alive && !sim->coord_knows_end;
     if (!is_overdue(sim))
         return true;
-    if (!only_a_stuck_worker_has_the_state(sim) && !only_stuck_workers_have_a_stream(sim))
+    if (!ranks_fit_no_spare(sim) && !only_a_stuck_worker_has_the_state(sim) &&
+        !only_stuck_workers_have_a_stream(sim))
         sim_fail(sim, "the job hangs");
     sim->ended = true;
     return true;
@@ -322,7 +346,7 @@ static const struct scenario *scenario_at(size_t index)
     static const struct scenario *const lists[] = {
         database_scenarios, leaving_scenarios,  links_scenarios,   nccl_scenarios,
         ranks_scenarios,    replicas_scenarios, servers_scenarios, sharing_scenarios,
-        silence_scenarios,  starts_scenarios,   storage_scenarios};
+        silence_scenarios,  starts_scenarios,   storage_scenarios, place_scenarios};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         for (const struct scenario *one = lists[i]; one->name != NULL; one++)
             if (index-- == 0)

@@ -14,9 +14,9 @@ enum {
     HEAD_SCALE = 64,
 };
 
-/* NULL for the coordinator. */
 struct ends {
-    struct sim_node *from, *to;
+    struct sim_node *from, *to; /* NULL for the coordinator. */
+    struct sim_coord *coord;
 };
 
 struct sim_node *network_node(struct sim *sim, uint64_t incarnation)
@@ -24,7 +24,8 @@ struct sim_node *network_node(struct sim *sim, uint64_t incarnation)
     if (same_folder(sim->archive.incarnation, incarnation))
         return &sim->archive;
     EACH (node, sim, nodes)
-        if (same_folder(node->incarnation, incarnation))
+        if ((incarnation >> INCARNATION_START_BITS) % SIM_FOLDERS ==
+            (uint64_t)(node - sim->nodes) + 1)
             return node;
     sim_fail(sim, "a message went to a node that never was");
 }
@@ -45,6 +46,15 @@ static void copy_data(struct message *message)
 
 static bool is_cut(const struct sim *sim, struct ends ends, bool direct)
 {
+    /* In a place, the coordinator is on a node's machine. */
+    if (sim->has_place) {
+        ends.from = ends.from == NULL ? ends.coord->host : ends.from;
+        ends.to = ends.to == NULL ? ends.coord->host : ends.to;
+        if (ends.from == ends.to)
+            return false;
+        /* A node that never reaches the coordinator is as good as lost. */
+        direct |= ends.from->cut_until_ms[ends.to - sim->nodes] != NEVER;
+    }
     return (ends.from != NULL && ends.from->mute_until_ms > sim->now_ms) ||
            (ends.to != NULL && ends.to->deaf_until_ms > sim->now_ms) ||
            (direct && ends.from != NULL &&
@@ -107,15 +117,17 @@ static void transmit(struct sim *sim, struct ends ends, const struct action *act
     uint32_t trouble = sim->now_ms < sim->calm_at_ms ? sim->loss_percent : 0;
     if (is_cut(sim, ends, action->kind == TO_PEER) || chance_percent(chance, trouble) ||
         (action->kind == TO_RELAY &&
-         (!sim->coord_life.alive || sim->coord_life.paused_until_ms > sim->now_ms)))
+         (!sim->coordinator->life.alive || sim->coordinator->life.paused_until_ms > sim->now_ms)))
         return;
     for (int copies = 1 + chance_percent(chance, trouble); copies > 0; copies--) {
         struct sim_event event = {.node = ends.to, .message = sim_decode(sim, action)};
         uint64_t delay_ms = chance_percent(chance, trouble) ? chance_in(chance, 1, 400) : 1;
         copy_data(event.message);
         count_fragment(sim, event.message);
+        if (action->kind == TO_NODE && sim->has_place)
+            ledger_check_announcement(sim, event.message);
         event.kind = ends.to == NULL ? SIM_COORD_EVENT : SIM_BROKER_EVENT;
-        event.life = ends.to == NULL ? &sim->coord_life : &ends.to->life;
+        event.life = ends.to == NULL ? &ends.coord->life : &ends.to->life;
         event.coord = (struct coord_event){COORD_MESSAGE,
                                            .from = ends.from == NULL ? 0 : ends.from->incarnation};
         event.broker.kind = action->kind == TO_PEER ? ON_PEER_MESSAGE : ON_COORD_MESSAGE;
@@ -127,17 +139,17 @@ static void transmit(struct sim *sim, struct ends ends, const struct action *act
     }
 }
 
-void network_from_coord(struct sim *sim, const struct action *action)
+void network_from_coord(struct sim *sim, struct sim_coord *coord, const struct action *action)
 {
     struct sim_node *to = network_node(sim, action->target);
-    if (to->incarnation == action->target)
-        transmit(sim, (struct ends){NULL, to}, action);
+    if (to->incarnation == action->target && to->coord == coord)
+        transmit(sim, (struct ends){NULL, to, coord}, action);
 }
 
 void network_from_node(struct sim *sim, struct sim_node *node, const struct action *action)
 {
     struct sim_node *to = action->kind == TO_COORD ? NULL : network_node(sim, action->target);
-    struct ends ends = {node, to};
+    struct ends ends = {node, to, node->coord};
     if (action->kind == DO_CONNECT || action->kind == DO_DISCONNECT) {
         struct connection *connection = connection_of(sim, ends, TO_PEER);
         *connection = (struct connection){.number = connection->number + 1};

@@ -73,6 +73,9 @@ static void serve(struct sim *sim, struct sim_node *node, enum storage_kind kind
         kind == STORAGE_NODE && node->crashes_in > 0 ? disk->operations + node->crashes_in : 0;
     disk->stays_dead = true;
     store_handle(service->store, request);
+    if (kind == STORAGE_SHARED && request->envelope.term != 0 &&
+        request->envelope.term != sim->place.term.id && disk->files_count != files)
+        sim_fail(sim, "the place has changed on the order of a deposed coordinator");
     bool crashed = disk->fails_at != 0 && disk->operations >= disk->fails_at;
     if (disk->fails_at != 0)
         node->crashes_in =

@@ -8,6 +8,7 @@
 #include "broker/broker.h"
 #include "checkpoint/store/store.h"
 #include "coord/coord.h"
+#include "coord/election/election.h"
 #include "tests/support/chance.h"
 #include "tests/support/memory_disk.h"
 #include "worker/loop/loop.h"
@@ -16,8 +17,12 @@ enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11, BALLAST_PE
 
 enum { SIM_RANKS = 24, SIM_SLOTS = 12, SIM_MICRO_BATCH = 4, SIM_SHARDS = 30 };
 
-/* Seeds from here on are in async mode. */
-enum { FIRST_ASYNC_SEED = 1000001 };
+/* Seeds from here on are in async mode. In the upper half of each mode's, the job is in a place. */
+enum { FIRST_ASYNC_SEED = 1000001, SEEDS_WITHOUT_PLACE = 500000 };
+
+/* A folder's id is its node's number and 1, and so much more each time that its disk is replaced.
+ */
+enum { SIM_FOLDERS = 8 };
 
 #define FIRST_JOB_ID ((uint64_t)77 << RUN_ID_BITS)
 
@@ -91,7 +96,49 @@ struct sim_ticket {
     uint64_t id, sent;
 };
 
+struct sim_coord {
+    struct life life; /* It comes first, so that an event's life names the coordinator. */
+    struct coord *machine;
+    struct outbox outbox;
+    bool is_serving;
+    /* The rest is for a job in a place. */
+    struct sim_node *host;
+    struct candidacy candidacy;
+    struct term held, sent;
+    struct message *queued, *writing; /* Maps, and then a record. */
+    bool is_failing;
+};
+
+/* A machine's `paceline join`. */
+struct sim_join {
+    struct life life;
+    struct election election;
+    struct sim_coord coord;
+    struct term followed;
+    uint64_t told_term; /* The last that the broker has been told of. */
+    struct term found;  /* By the read that is under way. */
+    uint64_t age_ms;
+    uint64_t met_life; /* The broker's last that has met a coordinator. */
+    bool is_retired;
+    uint64_t retired_at_ms, no_place_until_ms;
+};
+
+struct sim_place {
+    struct term term; /* The record itself is the database's. */
+    uint64_t written_at_ms, away_until_ms, slow_until_ms;
+    uint32_t lost_answer_percent;
+    uint32_t terms, reads;
+};
+
+/* Who has announced a plan's number. */
+struct seen_plan {
+    uint32_t number;
+    uint64_t term;
+};
+
 struct sim_node {
+    struct sim_join join;
+    struct sim_coord *coord; /* The one that it dials. */
     struct life life;
     struct connection to_coord, from_coord, to_peers[SIM_NODES + 1]; /* The last: the archive. */
     struct sim_service services[STORAGE_KINDS];
@@ -125,6 +172,14 @@ enum sim_event_kind {
     SIM_WORKER_KILL,
     SIM_FAULT,
     SIM_DISK_REPAIRED,
+    /* place.c handles these. */
+    SIM_MACHINE_START,
+    SIM_JOIN_TICK,
+    SIM_JOIN_EVENT,
+    SIM_TERM,
+    SIM_PLACE_READ,
+    SIM_PLACE_WRITE,
+    SIM_PLACE_ANSWER,
 };
 
 struct sim_event {
@@ -141,6 +196,9 @@ struct sim_event {
     struct message *message; /* Owned. */
     struct broker_event broker;
     struct coord_event coord;
+    struct sim_coord *writer;
+    enum election_event_kind election;
+    uint64_t write; /* Which of its writes arrives, or 0 if the answer to one is lost. */
 };
 
 /* What a seed allows. Each has the faults of those before it. */
@@ -193,9 +251,12 @@ struct sim {
     uint64_t padding_size;
     struct reducer reducer;
 
-    struct life coord_life;
-    struct coord *coord;
-    struct outbox coord_outbox;
+    struct sim_coord own_coord;    /* Unless the job is in a place. */
+    struct sim_coord *coordinator; /* That one, or the last to have begun a term. */
+    bool has_place, has_wiped_disk;
+    struct sim_place place;
+    struct seen_plan *seen_plans;
+    uint32_t seen_plans_count;
     struct message *record, *maps; /* What the database holds. */
     struct sim_node nodes[SIM_NODES];
     uint32_t nodes_count;
@@ -295,7 +356,8 @@ bool sim_step(struct sim *sim);          /* Handles an event. False once the job
 /* scenarios/: the last of each list has no name. */
 extern const struct scenario database_scenarios[], leaving_scenarios[], links_scenarios[],
     nccl_scenarios[], ranks_scenarios[], replicas_scenarios[], servers_scenarios[],
-    sharing_scenarios[], silence_scenarios[], starts_scenarios[], storage_scenarios[];
+    place_scenarios[], sharing_scenarios[], silence_scenarios[], starts_scenarios[],
+    storage_scenarios[];
 
 /* queue.c */
 void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event);
@@ -307,15 +369,31 @@ uint64_t sim_local_delay(struct sim *sim, uint64_t *last_ms);
 
 /* network.c */
 struct sim_node *network_node(struct sim *sim, uint64_t incarnation);
-void network_from_coord(struct sim *sim, const struct action *action);
+void network_from_coord(struct sim *sim, struct sim_coord *coord, const struct action *action);
 void network_from_node(struct sim *sim, struct sim_node *node, const struct action *action);
 
 /* hosts.c */
 void hosts_handle(struct sim *sim, struct sim_event *event);
 void hosts_tell_broker(struct sim *sim, struct sim_node *node, uint64_t delay_ms,
                        struct broker_event event);
-void hosts_kill_coord(struct sim *sim);
+void hosts_step_broker(struct sim *sim, struct sim_node *node, struct broker_event event);
+void hosts_make_coord(struct sim *sim, struct sim_coord *coord); /* From the stored record. */
+void hosts_step_coord(struct sim *sim, struct sim_coord *coord, struct coord_event event);
+void hosts_end_coord(struct sim *sim, struct sim_coord *coord);
+void hosts_forget_coord(struct sim *sim); /* What the checks know of the current one. */
+void hosts_kill_coord(struct sim *sim);   /* The current one. */
 void hosts_kill_node(struct sim *sim, struct sim_node *node);
+
+/* place.c */
+void place_handle(struct sim *sim, const struct sim_event *event);
+bool place_read_term(struct disk *disk, const char *path, uint64_t *term, struct error *error);
+void place_store(struct sim *sim, struct sim_coord *coord, struct message *message); /* Takes it. */
+void place_end_term(struct sim *sim, struct sim_coord *coord);
+void place_tell_term(struct sim *sim, struct sim_node *node);
+void place_on_coord_exit(struct sim *sim, struct sim_coord *coord);
+void place_on_node_exit(struct sim *sim, struct sim_node *node);
+void place_lose_machine(struct sim *sim, struct sim_node *node,
+                        bool with_disk); /* Another comes. */
 
 /* services.c */
 void services_act(struct sim *sim, struct sim_node *node, const struct action *action);
@@ -326,6 +404,7 @@ void services_kill(struct sim *sim, struct sim_node *node, enum storage_kind kin
 void ledger_store(struct sim *sim, struct message *message);
 struct memory_disk *ledger_whole_copy(struct sim *sim); /* The shared dir, or the archive's disk. */
 void ledger_check_checkpoints(struct sim *sim);
+void ledger_check_announcement(struct sim *sim, const struct message *message);
 void ledger_check_end(struct sim *sim);
 uint64_t ledger_newest_step(const struct record *record); /* 0 if it has no checkpoint. */
 const struct record *ledger_record(const struct sim *sim);
@@ -409,6 +488,7 @@ void faults_inflict(struct sim *sim, const char *name, struct sim_node *node);
 void faults_replace_database(struct sim *sim, struct message *record); /* It may be NULL. */
 uint64_t faults_memory_available(void);
 void faults_watch(const struct sim *sim); /* Before each event. */
+void faults_freeze_machine(struct sim_node *node, uint64_t until_ms);
 void faults_cut_power(struct sim *sim, struct sim_node *node);
 
 #endif

@@ -84,7 +84,7 @@ void restart_coord(struct sim *sim)
     strike(sim, "restart the coordinator", "");
     hosts_kill_coord(sim);
     sim_after(sim, chance_in(&sim->chance, 1, 300), (struct sim_event){.kind = SIM_COORD_START});
-    REACH(sim->coord_life.alive);
+    REACH(sim->coordinator->life.alive);
 }
 
 void damage(struct sim *sim, struct sim_node *node)
@@ -102,8 +102,9 @@ void stop(struct sim *sim)
     strike(sim, "stop", "");
     sim->may_stop = true;
     sim_after(sim, 0,
-              (struct sim_event){
-                  .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STOP});
+              (struct sim_event){.kind = SIM_COORD_EVENT,
+                                 .life = &sim->coordinator->life,
+                                 .coord.kind = COORD_STOP});
 }
 
 void end_worker(struct sim *sim, struct sim_node *node)

@@ -159,7 +159,7 @@ static void worker_is_admitted_unasked(struct sim *sim)
     silence(sim, node);
     faults_replace_database(sim, sim->backup);
     end_worker(sim, late->node);
-    REACH(sim->coord_life.alive);
+    REACH(sim->coordinator->life.alive);
     inflict(sim, "kill_worker", node);
     REACH(node->workers[0].life.alive);
     node->workers[0].life.paused_until_ms = sim->now_ms + 1500;

@@ -19,7 +19,7 @@ static void nodes_leave_without_coordinator(struct sim *sim)
     REACH(sim->furthest == 5);
     slow_down(sim);
     inflict(sim, "drain_all_unwatched", sim->nodes);
-    REACH(said(sim, "n0 exits") && said(sim, "n1 exits") && !sim->coord_life.alive);
+    REACH(said(sim, "n0 exits") && said(sim, "n1 exits") && !sim->coordinator->life.alive);
     uint64_t left_at = sim->furthest;
     EXPECT(saved_step(sim) + 1 >= left_at && sim->furthest == left_at);
 }

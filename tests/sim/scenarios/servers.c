@@ -85,7 +85,7 @@ static void pause_after_stop(struct sim *sim)
     lose_only_async_worker(sim);
     stop(sim);
     REACH(said(sim, "stopping"));
-    sim->coord_life.paused_until_ms = sim->now_ms + 2500;
+    sim->coordinator->life.paused_until_ms = sim->now_ms + 2500;
     REACH(sim->furthest > 0);
     EXPECT(saved_step(sim) > 0);
 }
@@ -121,7 +121,7 @@ static void request_stop(struct sim *sim)
     outbox_send(&outbox, TO_COORD, 0, &(struct message){.type = MSG_STOP});
     sim_after(sim, 0,
               (struct sim_event){.kind = SIM_COORD_EVENT,
-                                 .life = &sim->coord_life,
+                                 .life = &sim->coordinator->life,
                                  .message = sim_decode(sim, outbox.actions),
                                  .coord.kind = COORD_MESSAGE});
     outbox_clear(&outbox);

@@ -171,7 +171,7 @@ static void look_at_shared_dir_is_old(struct sim *sim)
     REACH(sim->nodes[0].broker->mark.visibility == VISIBILITY_ALONE);
     pass(sim, HEARTBEAT_MS + 10);
     if (sim->seed % 2 == 1)
-        sim->coord_life.paused_until_ms = sim->now_ms + 2500;
+        sim->coordinator->life.paused_until_ms = sim->now_ms + 2500;
     EXPECT(sim->furthest == SIM_STEPS && !sim->failed);
 }
 
