@@ -462,7 +462,9 @@ static void maintain(struct broker *broker, struct storage *storage)
     }
     /* Until a new coordinator has chosen the writer, this one may not know all that is there. */
     bool may_prune = storage->kind == STORAGE_NODE || reply->writer_choice != 0;
-    if (may_prune && (reply->keep.saves_count > 0 || reply->keep.corrupt.plan != 0) &&
+    if (may_prune &&
+        (reply->keep.saves_count > 0 || reply->keep.corrupt.plan != 0 ||
+         storage->pruned_for != 0) &&
         storage->pruned_for != broker->saves.keep_digest &&
         count_requests(storage, MSG_PRUNE) <= reply->dismissed) {
         storage->pruned_for = broker->saves.keep_digest;

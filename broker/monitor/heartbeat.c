@@ -158,6 +158,7 @@ void heartbeat_send(struct broker *broker)
                       .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,
                       .sum = nccl_comm_sum_kind(broker),
                       .ranking = broker->generation.ranking,
+                      .writer_choice = broker->storages[STORAGE_SHARED].writer_choice,
                       .skipped_save = broker->saves.skipped,
                       .lagged_save = broker->saves.lagged,
                       .server = server_describe(broker),

@@ -122,13 +122,13 @@ SCHEMA(heartbeat, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(
        ENUM(sum, sum_kind_names), STRUCT(ranking, ranking), STRUCT(generation, generation_facts),
        STRUCT(first_failure, first_failure), PLAIN(idle), PLAIN(grouped), HEX(rank_table),
        PLAIN(master_port), LIST(silent_peers, silent_peer), LIST(workers, worker_heartbeat),
-       LIST(logged, state_version), LIST(storages, inventory), PLAIN(skipped_save),
-       PLAIN(lagged_save), LIST(node_events, node_event), STRUCT(server, server_heartbeat),
-       PLAIN(head_age_ms), PLAIN(clock_ms), STRUCT(metric_batch, metric_batch),
-       STRUCT(traffic, traffic), LIST(downloads, download), PLAIN(round_trip_ms), PLAIN(saver_step),
-       LIST(fingerprints, fingerprint), PLAIN(save_problem),
-       ENUM(shared_dir_visibility, shared_dir_visibility_names), HEX(mark_token),
-       PLAIN(mark_age_ms));
+       LIST(logged, state_version), LIST(storages, inventory), HEX(writer_choice),
+       PLAIN(skipped_save), PLAIN(lagged_save), LIST(node_events, node_event),
+       STRUCT(server, server_heartbeat), PLAIN(head_age_ms), PLAIN(clock_ms),
+       STRUCT(metric_batch, metric_batch), STRUCT(traffic, traffic), LIST(downloads, download),
+       PLAIN(round_trip_ms), PLAIN(saver_step), LIST(fingerprints, fingerprint),
+       PLAIN(save_problem), ENUM(shared_dir_visibility, shared_dir_visibility_names),
+       HEX(mark_token), PLAIN(mark_age_ms));
 #undef SELF
 #define SELF struct job_beginning
 SCHEMA(job_beginning, STRUCT(first_start, first_start), PLAIN(is_fixed), PLAIN(has_begun));

@@ -291,8 +291,9 @@ struct heartbeat {
     /* Indexed by storage kind. Only the shared dir's writer sends that one. */
     struct inventory *storages;
     uint32_t storages_count;
-    uint32_t skipped_save; /* The last plan under which it skipped a save. */
-    uint32_t lagged_save;  /* The last plan under which it did so because saves come too often. */
+    uint64_t writer_choice; /* Under which it has scanned the shared dir; see the reply. */
+    uint32_t skipped_save;  /* The last plan under which it skipped a save. */
+    uint32_t lagged_save;   /* The last plan under which it did so because saves come too often. */
     struct node_event *node_events;
     uint32_t node_events_count;
     struct server_heartbeat server;

@@ -63,7 +63,7 @@ static bool is_exit_save_candidate(const struct coord *coord, const struct copy 
 /* A second save of one step takes the first one's place in the record. */
 static bool would_unpublish(const struct coord *coord, const struct target *target)
 {
-    const struct checkpoint *newest = checkpoints_newest_whole(coord);
+    const struct checkpoint *newest = checkpoints_newest(coord);
     return context_has_place(coord) && target->lacks_shared_dir && newest != NULL &&
            newest->id.state.step == target->checkpoint->id.state.step &&
            checkpoint_is_on_shared_dir(newest);

@@ -42,7 +42,7 @@ static void rebuild(struct coord *coord)
 
 void copy_index_on_heartbeat(struct coord *coord, struct node *node)
 {
-    uint64_t digest = node->state;
+    uint64_t digest = node->state + 31 * node->heartbeat->writer_choice;
     EACH (storage, node->heartbeat, storages)
         digest = 31 * digest + codec_digest(&inventory_schema, storage);
     if (digest == node->storage.indexed)
@@ -83,8 +83,11 @@ uint32_t copy_index_storages_expected(const struct coord *coord, const struct no
 const struct inventory *copy_index_storage(const struct coord *coord, const struct node *node,
                                            enum storage_kind kind)
 {
-    if (node == NULL || !node_is_member(node) || kind >= node->heartbeat->storages_count ||
-        (kind == STORAGE_SHARED && node->incarnation != coord->shared_dir.writer))
+    if (node == NULL || !node_is_member(node) || kind >= node->heartbeat->storages_count)
+        return NULL;
+    /* What the writer saw in an earlier turn lacks all that others have written since. */
+    if (kind == STORAGE_SHARED && (node->incarnation != coord->shared_dir.writer ||
+                                   node->heartbeat->writer_choice != coord->shared_dir.choice))
         return NULL;
     return &node->heartbeat->storages[kind];
 }

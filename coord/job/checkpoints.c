@@ -99,22 +99,25 @@ static const struct checkpoint *newest_in_place(const struct coord *coord)
     const struct checkpoint *newest = NULL;
     EACH (checkpoint, &coord->job.record, checkpoints)
         if (context_has_place(coord) && checkpoint_is_on_shared_dir(checkpoint) &&
-            checkpoint->gone_since_ms == 0)
+            !checkpoint->told_gone)
             newest = checkpoint;
     return newest;
 }
 
+/* The oldest that is gone, or else the oldest. NULL if each must be kept. */
+static const struct checkpoint *first_to_go(const struct coord *coord)
+{
+    const struct checkpoint *chosen = NULL;
+    EACH (checkpoint, &coord->job.record, checkpoints)
+        if (checkpoint != checkpoints_newest(coord) && checkpoint != newest_in_place(coord) &&
+            (chosen == NULL || (chosen->gone_since_ms == 0 && checkpoint->gone_since_ms != 0)))
+            chosen = checkpoint;
+    return chosen;
+}
+
 void checkpoints_trim(struct coord *coord)
 {
-    while (coord->job.record.checkpoints_count > max_u64(coord->options.keep, 1)) {
-        const struct checkpoint *oldest = coord->job.record.checkpoints;
-        const struct checkpoint *going = oldest;
-        while (going < checkpoints_newest(coord) && going->gone_since_ms == 0)
-            going++;
-        if (going == checkpoints_newest(coord))
-            going = oldest + (oldest == newest_in_place(coord));
-        if (going == checkpoints_newest(coord))
-            return;
-        checkpoints_drop(coord, going);
-    }
+    while (coord->job.record.checkpoints_count > max_u64(coord->options.keep, 1) &&
+           first_to_go(coord) != NULL)
+        checkpoints_drop(coord, first_to_go(coord));
 }

@@ -67,7 +67,10 @@ void lifecycle_reopen(struct coord *coord)
 void lifecycle_on_heartbeat(struct coord *coord, const struct heartbeat *heartbeat)
 {
     const struct checkpoint *newest = checkpoints_newest(coord);
-    if (job_has_ended(heartbeat->outcome))
+    /* The job has gone on without knowing of that stop, and must save what it has done since. */
+    if (heartbeat->outcome == JOB_STOPPED && heartbeat->plan < record_last_plan_with_base(coord))
+        lifecycle_request_stop(coord);
+    else if (job_has_ended(heartbeat->outcome))
         lifecycle_conclude(coord, heartbeat->outcome,
                            heartbeat->outcome != JOB_FAILED && newest != NULL &&
                                newest->id.state.step == heartbeat->head,

@@ -123,15 +123,17 @@ static enum integrity inspect(struct coord *coord, const struct checkpoint *chec
 static void drop_lost_with_nodes(struct coord *coord, struct state_version live)
 {
     struct error why_not;
-    if (!copy_index_is_complete(coord, false, &why_not))
-        return;
+    uint64_t until_ms = 0;
     EACH (node, &coord->membership, nodes)
-        if (node->state == NODE_DOWN && !context_is_due(coord, nodes_awaited_until(coord, node)))
-            return;
+        if (node->state == NODE_DOWN)
+            until_ms = max_u64(until_ms, nodes_awaited_until(coord, node));
+    /* A new run knows of no node, and those with the shares may be about to start. */
+    if (until_ms == 0)
+        until_ms = coord->change.began_ms + LONG_DEADLINE_MS;
     for (const struct checkpoint *newest; (newest = checkpoints_newest(coord)) != NULL;) {
         if ((live.plan != 0 && live.step >= newest->id.state.step) ||
             checkpoint_is_on_shared_dir(newest) || inspect(coord, newest) != ABSENT ||
-            !context_is_due(coord, coord->change.began_ms + EXPIRY_MS))
+            !context_is_due(coord, until_ms) || !copy_index_is_complete(coord, false, &why_not))
             return;
         events_emit(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
                     "the checkpoint of step %" PRIu64

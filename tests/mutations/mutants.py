@@ -195,6 +195,86 @@ BY_SEEDS = {
 
 # What random seeds would take too long to find, under the scenario that finds it.
 BY_SCENARIO = {
+    "reply-outlasts-term": {
+        "a broker obeys any term": [
+            ("broker/coord_contact.c", "message->envelope.term != broker->term.id", "false"),
+        ],
+    },
+    "deposed-coordinator-publishes": {
+        "a store writes a manifest in any term": [
+            (
+                "checkpoint/store/store.c",
+                "MSG_WRITE_MANIFEST && is_of_current_term(store, request, &ok, &error)",
+                "MSG_WRITE_MANIFEST",
+            ),
+        ],
+    },
+    "deposed-coordinator-prunes": {
+        "a store prunes in any term": [
+            (
+                "checkpoint/store/store.c",
+                "MSG_PRUNE && is_of_current_term(store, request, &ok, &error)",
+                "MSG_PRUNE",
+            ),
+        ],
+    },
+    "deposed-coordinator-wakes": {
+        "a write is taken for done whoever's term the place shows": [
+            (
+                "common/proto/term.c",
+                "if (terms_equal(found, sent))",
+                "if (!terms_equal(found, before))",
+            ),
+        ],
+        "a write is tried again over another term": [
+            (
+                "common/proto/term.c",
+                "terms_equal(found, before) ? WRITE_AGAIN : WRITE_LOST",
+                "WRITE_AGAIN",
+            ),
+        ],
+    },
+    "every-answer-is-lost": {
+        "a coordinator does not know its own write": [
+            ("common/proto/term.c", "if (terms_equal(found, sent))", "if (false)"),
+        ],
+    },
+    "coordinators-machine-is-lost": {
+        "a new coordinator waits for the last one's node": [
+            ("coord/membership/presence.c", "presence_on_hangup(coord, lost->incarnation);", ";"),
+        ],
+    },
+    "node-is-cut-off": {
+        "a coordinator does not show that it lives": [
+            ("coord/coord.c", "persist_renew_term(coord);", ""),
+        ],
+    },
+    "coordinator-is-cut-off": {
+        "one node keeps the job from all others": [
+            ("coord/election/election.c", "|| lost_coord || has_long_outnumbered(election)", ""),
+        ],
+    },
+    "coordinator-loses-place": {
+        "a coordinator that cannot store stays for good": [
+            ("coord/election/election.c", "contact->cannot_store ||", ""),
+        ],
+    },
+    "all-machines-get-notice": {
+        "the last nodes leave before the place has their state": [
+            ("coord/checkpoint/reconcile.c", "hold_last_nodes(&pass);", ""),
+        ],
+    },
+    "place-falls-behind": {
+        "--keep drops the last checkpoint that the place has": [
+            ("coord/job/checkpoints.c", "&& checkpoint != newest_in_place(coord)", ""),
+        ],
+        "a checkpoint that has gone with its disks is waited for": [
+            ("coord/plan/recovery_point.c", "drop_lost_with_nodes(coord, base->version);", ";"),
+        ],
+        "a store goes on pruning by a checkpoint that has been given up": [
+            ("broker/checkpoint/storage.c", "|| storage->pruned_for != 0", ""),
+        ],
+    },
     "worker-stays-frozen": {
         "take a worker for responsive once nothing is asked of it": [
             ("broker/workers/liveness.c", "&& !worker->session.is_overdue", ""),

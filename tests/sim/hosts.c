@@ -183,6 +183,10 @@ void hosts_make_coord(struct sim *sim, struct sim_coord *coord)
     if (ledger_record(sim)->members_count == 0 &&
         (sim->has_place || job_has_ended(ledger_record(sim)->status.state)))
         sim->seen_maps_count = 0;
+    /* A new run that has nothing to resume chooses its own passes. */
+    if (sim->has_place && ledger_record(sim)->members_count == 0 &&
+        ledger_newest_step(ledger_record(sim)) == 0)
+        sim->largest_pass = 0;
     coord->machine = coord_new(
         &(struct coord_config){.job = sim->options,
                                .record = sim->record == NULL ? &fresh : &sim->record->record,
@@ -349,10 +353,11 @@ void hosts_step_broker(struct sim *sim, struct sim_node *node, struct broker_eve
         node->finished |= job_has_ended(event.message->plan.outcome);
         servers_check_plan(sim, &event.message->plan);
     }
+    const struct broker *broker = node->broker;
+    const struct message *obeyed[] = {broker->reply_message, broker->plan_message};
     uint64_t wake_at = broker_step(node->broker, &event);
     if (event.kind == ON_COORD_MESSAGE && event.message->envelope.term != node->join.told_term &&
-        (node->broker->reply_message == event.message ||
-         node->broker->plan_message == event.message))
+        (broker->reply_message != obeyed[0] || broker->plan_message != obeyed[1]))
         sim_fail(sim, "%s obeys a coordinator that it knows to be deposed", node->name);
     for (struct action *action; (action = sim_take(sim, &node->outbox)) != NULL;
          action_free(action))

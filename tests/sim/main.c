@@ -289,7 +289,7 @@ bool sim_step(struct sim *sim)
 {
     struct sim_event event;
     uint64_t last_ms = sim->now_ms;
-    if (sim->ended || !sim_next(sim, &event))
+    if (sim->ended || sim->is_cut_short || !sim_next(sim, &event))
         return false;
     sim->events_now = sim->now_ms == last_ms ? sim->events_now + 1 : 0;
     if (sim->events_now > MOST_EVENTS_AT_ONCE || sim->heap_count > MOST_EVENTS_AT_ONCE)
@@ -332,7 +332,7 @@ static void simulate(const struct scenario *scenario, uint64_t seed, bool verbos
     }
     while (sim_step(sim))
         continue;
-    if (!is_overdue(sim))
+    if (!is_overdue(sim) && !sim->is_cut_short)
         ledger_check_end(sim);
     counts->runs++;
     counts->faults += sim->faults;

@@ -85,6 +85,8 @@ void place_end_term(struct sim *sim, struct sim_coord *coord)
 static void apply(struct sim *sim, struct sim_coord *coord)
 {
     bool begins_term = coord->sent.id != sim->place.term.id;
+    if (begins_term && term_number(coord->sent.id) <= term_number(sim->place.term.id))
+        sim_fail(sim, "a deposed coordinator has written the record");
     sim->place.term = coord->sent;
     sim->place.written_at_ms = sim->now_ms;
     while (coord->writing != NULL) {

@@ -254,6 +254,7 @@ struct sim {
     struct sim_coord own_coord;    /* Unless the job is in a place. */
     struct sim_coord *coordinator; /* That one, or the last to have begun a term. */
     bool has_place, has_wiped_disk;
+    bool is_cut_short; /* By an error that is fair, and that no double acts out. */
     struct sim_place place;
     struct seen_plan *seen_plans;
     uint32_t seen_plans_count;

@@ -346,8 +346,15 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
     enum loop_action next_action = next_turn(sim, worker);
     if (next_action == LOOP_BROKEN ||
         (next_action == LOOP_SAVE && !loop_save(loop, &worker->state)) ||
-        (next_action == LOOP_LOAD && !state_load(&worker->state, &loop->incoming, &loop->error)))
+        (next_action == LOOP_LOAD && !state_load(&worker->state, &loop->incoming, &loop->error))) {
+        /* A late node has brought the only checkpoint, which the new machines' ranks do not fit.
+         * The worker's error then ends the job. */
+        sim->is_cut_short =
+            sim->has_wiped_disk && strstr(loop->error.text, "number of ranks") != NULL;
+        if (sim->is_cut_short)
+            return false;
         sim_fail(sim, "%s.%u: %s", worker->node->name, worker->index, loop->error.text);
+    }
     if (next_action == LOOP_LOAD)
         loop_loaded(loop);
     if (next_action == LOOP_READ)
