@@ -40,8 +40,11 @@ def is_listening() -> bool:
         return probe.connect_ex(("127.0.0.1", PORT)) == 0
 
 
-def start_server(trial: Trial, weed: str) -> None:
+def start_server(trial: Trial) -> None:
     """Its parts meet at fixed names in /tmp, so it gets a /tmp of its own."""
+    weed = shutil.which("weed", path="build/tools/seaweedfs/bin") or shutil.which("weed")
+    if weed is None:
+        sys.exit("this needs SeaweedFS; put its `weed` on the PATH, or `micromamba`")
     (data := trial.folder / "data").mkdir()
     script = 'exec 3<"$1"; mount --bind "$0" /tmp; shift; exec /proc/self/fd/3 mini "$@"'
     flags = ["-dir=/tmp", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-admin.ui=false"]
@@ -68,14 +71,11 @@ def time_reading(build: Path, place: str) -> float:
 
 def main() -> None:
     options = make_parser("bucket", __doc__, runs=3).parse_args()
-    weed = shutil.which("weed", path="build/tools/seaweedfs/bin") or shutil.which("weed")
-    if weed is None:
-        sys.exit("this needs SeaweedFS; put its `weed` on the PATH, or `micromamba`")
     python = options.build.parent / "venv/bin/python"
     bucket: Figures = defaultdict(list)
     folder: Figures = defaultdict(list)
     with new_trial(signal.SIGKILL) as server:
-        start_server(server, weed)
+        start_server(server)
         file = server.folder / "file"
         with file.open("wb") as output:
             output.writelines(os.urandom(MIB) for _ in range(STATE_MIB))

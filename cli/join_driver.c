@@ -315,9 +315,9 @@ static void read_children(struct driver *driver)
         step(driver, (struct election_event){.kind = ELECTION_WON});
 }
 
-static bool has_exited(struct child *child, int *status)
+static bool has_exited(struct child *child, pid_t pid)
 {
-    if (child->pid <= 0 || waitpid(child->pid, status, WNOHANG) <= 0)
+    if (child->pid != pid)
         return false;
     close(child->socket);
     *child = (struct child){0, -1};
@@ -361,10 +361,13 @@ static void on_signal(struct driver *driver, int number)
     int status;
     if (number == SIGCHLD) {
         read_children(driver);
-        if (has_exited(&driver->node, &status))
-            on_node_exit(driver, status);
-        if (has_exited(&driver->coord, &status))
-            on_coord_exit(driver, status);
+        /* As a container's first process, we inherit every orphan. */
+        for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+            if (has_exited(&driver->node, pid))
+                on_node_exit(driver, status);
+            else if (has_exited(&driver->coord, pid))
+                on_coord_exit(driver, status);
+        }
     } else if (number == SIGINT && driver->is_interrupted) {
         log_info("interrupted again: ending everything now");
         set_status(driver, EXIT_FAILED);

@@ -1,9 +1,9 @@
 #!/bin/bash
-# One Paceline node on each machine of the allocation, and the coordinator on the first:
+# One `paceline join` on each machine of the allocation:
 #
 #   sbatch --nodes 4 deploy/paceline.sbatch FOLDER PROGRAM [ARGUMENT...]
 #
-# FOLDER gets the key and the checkpoints, and every machine must see it. Submitting the same
+# FOLDER gets the key and the job, and every machine must see it. Submitting the same
 # again resumes. Flags are variables, as in `PACELINE_GPUS=all sbatch ...`.
 #
 #SBATCH --job-name=paceline
@@ -22,10 +22,9 @@ if (($# < 2)); then
     exit 2
 fi
 folder=$(realpath -m "$1")
-port=${PACELINE_PORT:-7400}
-# Slurm's name for a machine need not resolve.
-host=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+')
-export PACELINE_KEY=$folder/job.key PACELINE_COORD=$host:$port
+place=$folder/checkpoints
+export PACELINE_KEY=$folder/job.key PACELINE_COORD_PORT=${PACELINE_PORT:-0}
+export PACELINE_MIN_NODES=$SLURM_JOB_NUM_NODES
 
 mkdir -p "$folder"
 paceline keygen --if-missing "$PACELINE_KEY"
@@ -43,56 +42,23 @@ if [[ $scratch != /*/paceline.???????? ]]; then
 fi
 "${on_each_machine[@]}" install -d -m 700 "$scratch"
 
-# Slurm restarts no single process, and nothing ends without a coordinator.
-coordinate() {
-    local deaths=0
-    until paceline coord --listen "0.0.0.0:$port" --dir "$scratch/coord" \
-        --checkpoint-dir "$folder/checkpoints" --min-nodes "$SLURM_JOB_NUM_NODES"; do
-        (($? > 128 && ++deaths <= 10)) || return 1
-        sleep 1
-    done
-}
-
-runs() {
-    kill -0 "$1" 2>/dev/null
-}
-
-ends_soon() {
-    local deadline=$((SECONDS + 15))
-    while runs "$1" && ((SECONDS < deadline)); do sleep 0.2; done
-    ! runs "$1"
-}
-
-# Again and again, since the coordinator may be between two lives.
-stop() {
-    while runs "$coord"; do
-        paceline stop --dir "$scratch/coord" &>/dev/null || true
-        sleep 0.2
-    done
-}
-
 warned=false
 trap 'warned=true' TERM
-coordinate &
-coord=$!
+# srun fails if any machine does, so each one that sees the job end leaves a note.
+note=$folder/ended
+rm -f "$note"
 # shellcheck disable=SC2016
-"${on_each_machine[@]}" sh -c 'exec paceline node --dir "$0/node-$SLURMD_NODENAME" -- "$@"' \
-    "$scratch" "${@:2}" &
-nodes=$!
-while runs $coord && runs $nodes && ! $warned; do sleep 1; done
+"${on_each_machine[@]}" bash -c 'trap : TERM
+    paceline join "$0" --dir "$1/$SLURMD_NODENAME" -- "${@:3}" && touch "$2"' \
+    "$place" "$scratch" "$note" "${@:2}" &
+# Again and again, since the job may be between two coordinators.
+while kill -0 $! 2>/dev/null; do
+    ! $warned || paceline stop --dir "$place" &>/dev/null || true
+    sleep 1
+done
 
-# Either side would wait for the other for ever, and hold the machines.
 status=0
-if $warned; then
-    stop
-elif ! ends_soon $coord; then
-    echo "paceline.sbatch: every node has ended before the job" >&2
-    status=1
-    stop
-fi
-wait $coord || status=$?
-ends_soon $nodes || kill $nodes
-wait $nodes || true
+rm "$note" 2>/dev/null && paceline stop --dir "$place" || status=1
 if ((status != 0)); then
     echo "paceline.sbatch: $scratch on $SLURM_JOB_NODELIST may have the newest checkpoint, and" \
         "is kept; submit the same again with --nodelist=$SLURM_JOB_NODELIST" >&2

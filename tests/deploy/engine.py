@@ -71,6 +71,7 @@ class Compose:
         # A developer's own deploy/.env has no say here.
         self.words = ["env", "-C", DEPLOY, "docker-compose", "--env-file", "/dev/null"]
         self.variables = {"PACELINE_PATIENCE": 100, **variables}
+        self.asker, self.place = "coord", []
 
     def ask(self, *words):
         return self.engine.ask(*self.words, *words, **self.variables)
@@ -82,10 +83,10 @@ class Compose:
         return self.do("ps", "--all", "--quiet", service).split()
 
     def paceline(self, *words):
-        return self.do("exec", "coord", "paceline", *words)
+        return self.do("exec", self.asker, "paceline", *words, *self.place)
 
     def status(self):
-        answer = self.ask("exec", "coord", "paceline", "status", "--json")
+        answer = self.ask("exec", self.asker, "paceline", "status", "--json", *self.place)
         return json.loads(answer.stdout) if answer.returncode == 0 else None
 
     def events(self):

@@ -1,9 +1,12 @@
 """The image and the Compose files, on a real engine."""
 
 import json
+import re
+import shutil
 import sys
 
 import pytest
+from buckets import WEED
 from engine import BUILD_DEADLINE, Compose
 from example import ENDLESS, accuracy, resumed_step, saved_step
 from harness import wait_for
@@ -181,3 +184,32 @@ def test_the_gpu_file_merges_into_one_node_with_every_gpu(compose):
     assert node["deploy"]["replicas"] == 1
     (devices,) = node["deploy"]["resources"]["reservations"]["devices"]
     assert (devices["driver"], devices["count"]) == ("nvidia", -1)
+
+
+@pytest.fixture
+def in_bucket(engine):
+    folder = engine.lab.folder / "s3-image"
+    folder.mkdir()
+    shutil.copy(WEED, folder)
+    (folder / "Dockerfile").write_text("FROM test-base\nCOPY weed /usr/bin/\n")
+    engine.do("docker", "build", "--tag", "test-s3", folder, deadline=BUILD_DEADLINE)
+    made = Compose(engine, S3_IMAGE="test-s3", TRAINER=" ".join(ENDLESS))
+    made.words += ["--file", "compose.bucket.yaml"]
+    made.asker, made.place = "node", ["--dir", "s3://jobs/example"]
+    yield made
+    print(made.log("node"))
+    made.do("down", "--volumes", "--timeout", 0)
+
+
+def test_a_job_in_a_bucket_outlives_every_container(engine, in_bucket):
+    in_bucket.do("up", "--detach", deadline=BUILD_DEADLINE)
+    in_bucket.wait_training(2)
+    name = re.findall(r"(\w+) coordinates the job", in_bucket.log("node"))[-1]
+    engine.do("docker", "rm", "--force", name)
+    wait_event(in_bucket, "coordinator_restarted")
+    step = in_bucket.wait_training(1)["step"]
+    in_bucket.do("down")
+    in_bucket.do("up", "--detach", "--scale", "node=3")
+    in_bucket.wait_training(3)
+    assert resumed_step(in_bucket.log("node")) >= step
+    assert not [event for event in in_bucket.events() if event["kind"] == "state_lost"]

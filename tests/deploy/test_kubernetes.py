@@ -1,9 +1,10 @@
-"""deploy/kubernetes.yaml, before Kubernetes' own API server. No kubelet runs its pods."""
+"""The manifests in deploy/, before Kubernetes' own API server. No kubelet runs their pods."""
 
 import json
 
 import pytest
-from harness import Lab
+from example import ENDLESS, accuracy
+from harness import Lab, wait_for
 from machine import DEPLOY, Machine
 
 MANIFESTS = (DEPLOY / "kubernetes.yaml").read_text()
@@ -86,3 +87,26 @@ def test_the_server_refuses_a_mistake(cluster, right, wrong, complaint):
     answer = cluster.ask(*KUBECTL, "create", "--dry-run=server", *STRICTLY, text=text)
     assert answer.returncode != 0
     assert complaint in answer.stderr
+
+
+@pytest.fixture(scope="module")
+def job_pod(cluster):
+    cluster.do(*KUBECTL, "apply", *STRICTLY, text=(DEPLOY / "kubernetes-job.yaml").read_text())
+    job = json.loads(cluster.do(*KUBECTL, "get", "job", "paceline", "--output=json"))
+    assert "completions" not in job["spec"]
+    return job["spec"]["template"] | {"apiVersion": "v1", "kind": "Pod"}
+
+
+def test_the_server_takes_the_jobs_pod(cluster, job_pod):
+    job_pod["metadata"]["name"] = "of-the-job"
+    assert "created" in cluster.do(*KUBECTL, "create", *STRICTLY, text=json.dumps(job_pod))
+
+
+def test_the_jobs_pod_succeeds_only_if_the_job_has_ended(lab, machine, job_pod):
+    command = job_pod["spec"]["containers"][0]["command"]
+    pod = machine.start("sh", "-c", 'echo $$; exec "$@"', "-", *command, *ENDLESS, PLACE="evicted")
+    wait_for(lambda: "loss" in pod.err, "a step")
+    machine.do("sh", "-c", f"kill {pod.out.split()[0]}")
+    assert "saved a checkpoint" in pod.wait(143).err
+    pod = machine.start(*command, "fashion-mnist", "--epochs", 1, PLACE="whole")
+    assert accuracy(pod.wait().out) > 0.8

@@ -6,7 +6,9 @@ import shlex
 
 import pytest
 from example import ENDLESS, accuracy, is_training
-from harness import ROOT, nodes_of, wait_for
+from harness import ROOT, wait_for
+
+JOB = ["--dir", "my-job", "--key", "job.key"]
 
 
 def manual_lines():
@@ -29,7 +31,7 @@ def launch(machine):
     ]
 
     def start(*program):
-        lines = manual_lines().replace("./train", shlex.join(program))
+        lines = manual_lines().replace("./train", shlex.join(program)).replace("/shared/", "")
         return machine.start("env", *variables, "bash", "-ec", lines)
 
     return start
@@ -42,16 +44,16 @@ def test_a_job_trains_on_two_hosts(launch):
     assert accuracy(shell.out) > 0.8
 
 
-def test_the_others_go_on_when_a_node_is_killed(machine, launch):
+def test_the_others_go_on_when_the_coordinators_host_is_lost(machine, launch):
     def training(workers, beyond):
-        answer = machine.ask("paceline", "status", "--json", "--dir", "job")
+        answer = machine.ask("paceline", "status", "--json", *JOB)
         status = json.loads(answer.stdout or "null")
         return is_training(status, workers, beyond) and status
 
     shell = launch(*ENDLESS)
     status = wait_for(lambda: training(2, 0), "both train")
-    machine.do("sh", "-c", f"kill -KILL {nodes_of(status)['b']['pid']}")
+    machine.do("sh", "-c", f"kill -KILL $(cut -d' ' -f4 /proc/{status['coordinator']['pid']}/stat)")
     wait_for(lambda: training(1, status["step"] + 2000), "the other go on")
-    machine.do("paceline", "stop", "--dir", "job")
+    machine.do("paceline", "stop", *JOB)
     shell.wait()
     assert "stopping after this step" in shell.err

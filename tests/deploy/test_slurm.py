@@ -5,7 +5,7 @@ import re
 
 import pytest
 from example import ENDLESS, accuracy, is_training, resumed_step, saved_step
-from harness import nodes_of, wait_for
+from harness import wait_for
 from machine import DEPLOY
 
 CONFIGURATION = """
@@ -61,7 +61,7 @@ class Slurm:
         return (self.machine.lab.folder / f"slurm-{self.job}.out").read_text()
 
     def status(self):
-        flags = ["--coord", "a:7400", "--key", self.folder / "job.key"]
+        flags = ["--dir", self.folder / "checkpoints", "--key", self.folder / "job.key"]
         answer = self.machine.ask("paceline", "status", "--json", *flags)
         return json.loads(answer.stdout) if answer.returncode == 0 else None
 
@@ -77,6 +77,10 @@ class Slurm:
 
     def kill(self, pid):
         self.machine.do("sh", "-c", f"kill -KILL {pid}")
+
+    def kill_parent_of(self, pid):
+        """That is its `paceline join`, which takes all of its machine's processes along."""
+        self.kill(f"$(cut -d' ' -f4 /proc/{pid}/stat)")
 
 
 @pytest.fixture
@@ -99,7 +103,7 @@ def test_a_full_shared_folder_fails_the_job_and_the_next_run_completes_the_copy(
     volume = machine.lab.folder / "shared/checkpoints"
     volume.mkdir(parents=True)
     # The second host sees only the mounts that are there when it is made.
-    machine.do("mount", "-t", "tmpfs", "-o", "size=64k", "none", volume)
+    machine.do("mount", "-t", "tmpfs", "-o", "size=256k", "none", volume)
     slurm = request.getfixturevalue("slurm")
     slurm.submit(2, "fashion-mnist", "--epochs", 1)
     assert slurm.wait_end() == "FAILED"
@@ -119,9 +123,9 @@ def test_a_job_outlives_its_processes_saves_on_the_warning_and_resumes(slurm):
     slurm.submit(2, *ENDLESS)
     first = slurm.wait_training(2)
     slurm.kill(first["coordinator"]["pid"])
-    wait_for(lambda: "the coordinator has restarted" in slurm.log, "another coordinator")
+    wait_for(lambda: "has taken over" in slurm.log, "another coordinator")
     status = slurm.wait_training(2, first["step"])
-    slurm.kill(nodes_of(status)["b"]["pid"])
+    slurm.kill_parent_of(status["coordinator"]["pid"])
     step = slurm.wait_training(1, status["step"] + 200)["step"]
 
     # What Slurm sends before the time limit.
@@ -152,6 +156,6 @@ def test_a_wrong_flag_of_either_side_ends_the_job(slurm, variable):
 def test_the_job_fails_when_every_node_is_killed(slurm):
     slurm.submit(2, *ENDLESS)
     for node in slurm.wait_training(2)["nodes"]:
-        slurm.kill(node["pid"])
+        slurm.kill_parent_of(node["pid"])
     assert slurm.wait_end() == "FAILED"
-    assert "every node has ended" in slurm.log
+    assert "may have the newest checkpoint" in slurm.log
