@@ -342,8 +342,10 @@ static uint64_t end_time(const struct broker *broker, const struct worker *worke
     if (plan->outcome == JOB_FAILED || worker->process.refused)
         return broker->now_ms + (told || worker->process.refused ? REPORT_GRACE_MS : 0);
     /* A worker that starts late is left to hear the outcome, unless the job was stopped or the
-     * worker is merely a restart. */
-    bool unwanted = plan->stopping || (worker->process.starts > 1 && !told);
+     * worker is merely a restart. One with other ranks than the job's would never be admitted. */
+    const struct ranking *ranking = &broker->generation.ranking;
+    bool unwanted = plan->stopping || (worker->process.starts > 1 && !told) ||
+                    (ranking->has_streams && worker->process.world_size != ranking->world_size);
     if (job_has_ended(plan->outcome) && unwanted && !worker->completed &&
         (!worker->session.admitted || worker->session.ended))
         return broker->now_ms + (told ? REPORT_GRACE_MS : 0);

@@ -201,6 +201,15 @@ static bool uses_frozen(const struct store *store, uint32_t folder, uint64_t fro
     return false;
 }
 
+/* A writer that was frozen knows nothing of the saves that its successor has made meanwhile. */
+static bool is_unused(struct store *store, uint32_t folder, uint64_t frozen)
+{
+    struct error ignored;
+    return !uses_frozen(store, folder, frozen) &&
+           (store->kind != STORAGE_SHARED ||
+            (scan(store, &ignored) && !uses_frozen(store, folder, frozen)));
+}
+
 /* Removes this job's files of frozen tensors that no save uses. A failure is tried again later. */
 static void prune_frozen(struct store *store, uint32_t folder)
 {
@@ -211,7 +220,7 @@ static void prune_frozen(struct store *store, uint32_t folder)
     EACH (name, &names, items) {
         uint64_t frozen = frozen_file_parse(*name, store->keep.run_id);
         bool is_temporary = lasting_name_length(*name) < strlen(*name);
-        if (frozen != 0 && (is_temporary || !uses_frozen(store, folder, frozen)))
+        if (frozen != 0 && (is_temporary || is_unused(store, folder, frozen)))
             store->disk->remove(store->disk, path_format("%s/%s", path.text, *name).text, &ignored);
     }
     strings_clear(&names);

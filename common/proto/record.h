@@ -11,6 +11,13 @@ struct member {
     bool had_slots; /* One of its workers has slots. */
 };
 
+/* An end of the job that has been decided, of which some nodes may not have heard. */
+struct decided_end {
+    enum job_state outcome; /* JOB_WAITING for none. */
+    bool with_state;        /* The newest checkpoint is the final state. */
+    const char *reason;
+};
+
 struct record {
     uint64_t revision;
     uint64_t job_id;
@@ -42,6 +49,7 @@ struct record {
     struct origin origin;
     struct early_end early_end;
     struct passes passes;
+    struct decided_end ending; /* Only in a place, where any node may take over. */
 };
 
 extern const struct schema record_schema;

@@ -77,6 +77,8 @@ static void take_from_node(struct coord *coord, struct message *message)
         history_on_node(coord, node);
         presence_replace(coord, node, message);
     }
+    if (node->is_inherited && node->message == NULL)
+        lifecycle_resume_ending(coord);
     presence_keep_heartbeat(coord, node, message);
     /* The head moves first, since events are stamped with it and deaths are judged by it. */
     take_progress(coord, node);

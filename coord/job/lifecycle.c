@@ -13,6 +13,7 @@ void lifecycle_start(struct coord *coord)
     ASSERT(!coord->job.started);
     if (!job_has_ended(coord->job.outcome))
         runs_begin(coord);
+    record_set_ending(coord, (struct decided_end){JOB_WAITING});
     coord->job.started = coord->job.started_here = true;
     coord->job.started_at_ms = coord->now_ms;
     context_request_change(coord);
@@ -64,6 +65,13 @@ void lifecycle_reopen(struct coord *coord)
     coord->job.outcome = JOB_WAITING;
 }
 
+void lifecycle_resume_ending(struct coord *coord)
+{
+    const struct decided_end *ending = &coord->job.record.ending;
+    if (job_has_ended(ending->outcome))
+        lifecycle_conclude(coord, ending->outcome, ending->with_state, ending->reason);
+}
+
 void lifecycle_on_heartbeat(struct coord *coord, const struct heartbeat *heartbeat)
 {
     const struct checkpoint *newest = checkpoints_newest(coord);
@@ -100,6 +108,9 @@ void lifecycle_on_heartbeat(struct coord *coord, const struct heartbeat *heartbe
 void lifecycle_on_plan(struct coord *coord, const struct plan *plan)
 {
     coord->job.trained |= plan->shares > 0;
+    if (context_has_place(coord) && job_has_ended(plan->outcome))
+        record_set_ending(coord, (struct decided_end){plan->outcome, coord->job.ends_with_state,
+                                                      coord->job.reason});
     if (job_has_ended(coord->job.outcome) && !coord->job.end_planned) {
         coord->job.end_planned = true;
         coord->job.ended_at_ms = coord->now_ms;

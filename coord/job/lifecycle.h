@@ -28,6 +28,10 @@ void lifecycle_overrule(struct coord *coord, const char *reason);
 /* Takes back a stop that no plan has announced yet. */
 void lifecycle_reopen(struct coord *coord);
 
+/* Goes on with an end that the last coordinator had decided. Call it once a node of that run has
+ * reported: with only new ones, this is a new start. */
+void lifecycle_resume_ending(struct coord *coord);
+
 /* Takes in a node's requests to stop, and what it knows that a restarted coordinator does not. */
 void lifecycle_on_heartbeat(struct coord *coord, const struct heartbeat *heartbeat);
 

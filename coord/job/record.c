@@ -62,6 +62,13 @@ void record_set_passes(struct coord *coord, struct passes passes)
     record_revise(coord);
 }
 
+void record_set_ending(struct coord *coord, struct decided_end ending)
+{
+    xreplace(&coord->job.ending_reason, "%s", ending.reason == NULL ? "" : ending.reason);
+    ending.reason = coord->job.ending_reason;
+    coord->job.record.ending = ending;
+}
+
 void record_settle_spec(struct coord *coord)
 {
     coord->job.spec_digest = codec_digest(&spec_schema, &coord->job.record.spec);

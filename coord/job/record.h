@@ -28,6 +28,9 @@ void record_set_origin(struct coord *coord, struct origin origin);
 void record_set_early_end(struct coord *coord, struct early_end end);
 void record_set_passes(struct coord *coord, struct passes passes);
 
+/* Copies the reason. It is stored with the next revision. */
+void record_set_ending(struct coord *coord, struct decided_end ending);
+
 /* Settles on the record's spec for this run, so that workers with it are admitted. Revises. */
 void record_settle_spec(struct coord *coord);
 

@@ -61,6 +61,8 @@ void restore_from_record(struct coord *coord, const struct record *record, const
     if (description_check(&record->description, &error))
         record_set_description(coord, &record->description);
     record_set_origin(coord, record->origin);
+    if (!new_run)
+        record_set_ending(coord, record->ending);
     if (text_is_set(record->shared_dir) && shared_dir == NULL)
         events_emit(coord, EVENT_WARNING, NULL, NULL,
                     "the last run had " SHARED_DIR_NAME
@@ -145,6 +147,7 @@ void restore_free_job(struct coord *coord)
     arena_free(coord->job.spec_arena);
     arena_free(coord->job.description_arena);
     free(coord->job.origin_place);
+    free(coord->job.ending_reason);
     free(coord->job.reason);
     free(coord->job.first_error);
     free(coord->job.failure_after_stop);

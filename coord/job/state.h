@@ -24,6 +24,7 @@ struct job {
     uint64_t previous_runs[MAX_PREVIOUS_RUNS];
     struct arena *spec_arena, *description_arena;
     char *origin_place;   /* The memory of the record's origin. */
+    char *ending_reason;  /* Likewise. */
     uint64_t spec_digest; /* As in a heartbeat reply: 0 until this run has settled on a spec. */
     struct former_record former;
     uint64_t resume_from; /* As in the options, from the start until a plan has gone back. */

@@ -76,6 +76,7 @@ void store_set_problem(struct coord *coord, const char *problem)
 {
     free(coord->store.database_problem);
     coord->store.database_problem = problem == NULL ? NULL : xformat("%s", problem);
+    context_request_reconcile(coord);
 }
 
 void store_clear(struct record_store *store)

@@ -157,8 +157,10 @@ void nodes_expect(struct coord *coord, struct member member)
         node = nodes_add(coord, member.name, member.incarnation);
     else if (node->message == NULL)
         node->incarnation = member.incarnation;
-    if (node != NULL && node->incarnation == member.incarnation)
-        node->had_slots = member.had_slots;
+    if (node == NULL || node->incarnation != member.incarnation)
+        return;
+    node->had_slots = member.had_slots;
+    node->is_inherited = true;
 }
 
 void nodes_expect_plan(struct coord *coord, const struct plan *plan)

@@ -40,7 +40,8 @@ void ranks_on_heartbeat(struct coord *coord, struct node *node)
     if (ranking->world_size == 0 || ranking->world_size > MAX_NODES * MAX_NODE_WORKERS ||
         ranking->ranks.end > ranking->world_size || node->ranked)
         return;
-    if (stream_ranks_count(coord) > 0 && end_of_overlap(coord, node, ranking->ranks) != 0)
+    if (stream_ranks_count(coord) > 0 && !node->had_slots &&
+        end_of_overlap(coord, node, ranking->ranks) != 0)
         return;
     node->ranks = ranking->ranks;
     node->ranked = node->heartbeat->generation.number == coord->membership.generation.number;

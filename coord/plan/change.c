@@ -92,7 +92,7 @@ static void report_long_wait(struct coord *coord)
 bool change_decide(struct coord *coord, struct recovery_point *base)
 {
     if (coord->change.phase != PHASE_FENCING || nodes_await_job_answer(coord) ||
-        !everyone_has_answered(coord))
+        coord->store.database_problem != NULL || !everyone_has_answered(coord))
         return false;
     if (!recovery_point_choose(coord, base)) {
         report_long_wait(coord);

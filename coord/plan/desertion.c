@@ -72,7 +72,9 @@ static void end_if_deserted(struct coord *coord)
 void desertion_advance(struct coord *coord)
 {
     coord->saver.node = 0;
-    if (job_has_ended(coord->job.outcome) || !nodes_have_all_reported(coord))
+    /* While the record cannot be stored, the last worker's save is not taken up. */
+    if (job_has_ended(coord->job.outcome) || !nodes_have_all_reported(coord) ||
+        coord->store.database_problem != NULL)
         return;
     /* Workers that have gone may have left all their shares behind. */
     if (!reconcile_may_find_more(coord) &&

@@ -184,7 +184,7 @@ void hosts_make_coord(struct sim *sim, struct sim_coord *coord)
         (sim->has_place || job_has_ended(ledger_record(sim)->status.state)))
         sim->seen_maps_count = 0;
     /* A new run that has nothing to resume chooses its own passes. */
-    if (sim->has_place && ledger_record(sim)->members_count == 0 &&
+    if (sim->has_place && (ledger_record(sim)->members_count == 0 || sim->furthest == 0) &&
         ledger_newest_step(ledger_record(sim)) == 0)
         sim->largest_pass = 0;
     coord->machine = coord_new(

@@ -281,7 +281,10 @@ static bool only_stuck_workers_have_a_stream(const struct sim *sim)
 static bool ranks_fit_no_spare(const struct sim *sim)
 {
     const char *reason = ledger_record(sim)->status.reason;
-    return sim->has_place && sim->has_spare && reason != NULL &&
+    bool are_unlike = false;
+    EACH (node, sim, nodes)
+        are_unlike |= node->workers_count != 0 && node->workers_count != sim->nodes->workers_count;
+    return sim->has_place && are_unlike && reason != NULL &&
            strstr(reason, "waiting for a node to take over rank") != NULL;
 }
 
