@@ -11,7 +11,7 @@
 // clang-format off
 #define SUITES(X) \
     X(kernels) X(reduce) X(allreduce) X(groups) X(group_api) X(broker) X(nccl) X(coord) X(codec) \
-    X(lineage) X(sampler) X(channel) X(manifest) X(store) X(pages) X(api) X(optimizers) \
+    X(lineage) X(sampler) X(channel) X(manifest) X(store) X(pages) X(place) X(api) X(optimizers) \
     X(metrics) X(database) X(state) X(fingerprint) X(json_keys) X(description)
 // clang-format on
 
