@@ -147,16 +147,17 @@ static void watch_coordinator(struct broker *broker)
 }
 
 /* Whether exiting now would lose steps. Unless it is dismissed, a node can count on the others'
- * state only while a coordinator watches them. In a place, its own disk may go with it. */
+ * state only while a coordinator watches them. In a place, they and its disk may all be going. */
 static bool exit_loses_work(const struct broker *broker)
 {
     bool others_have_state = false;
     EACH (node, broker->plan, nodes)
         others_have_state |= node->has_state && node->incarnation != broker->config.incarnation;
-    return broker->draining && !broker->last_reply->dismissed &&
-           !job_has_ended(broker->plan->outcome) &&
-           (!exit_save_is_safe(broker) || (broker->term.id != 0 && broker->head > 0)) &&
-           (!others_have_state || broker_coord_is_silent(broker));
+    if (!broker->draining || broker->last_reply->dismissed || job_has_ended(broker->plan->outcome))
+        return false;
+    return broker->term.id != 0 ? broker->head > 0
+                                : !exit_save_is_safe(broker) &&
+                                      (!others_have_state || broker_coord_is_silent(broker));
 }
 
 static void exit_when_done(struct broker *broker)

@@ -26,6 +26,25 @@ static bool is_place(const char *dir)
             access(path_format("%s/" DATABASE_FILE, dir).text, F_OK) != 0);
 }
 
+/* The address in a copy is the original job's, which must not get this command. But the same folder
+ * may be mounted under another path here, and then its record goes on changing. */
+static void tell_copy_from_original(struct client *client, struct place_record *record)
+{
+    struct place_record later;
+    struct error ignored;
+    uint64_t deadline_ms = clock_now_ms() + RENEW_MS + 2 * (uint64_t)READ_PLACE_MS;
+    while (!client->has_read && !record->term.is_over && record->age_ms < EXPIRY_MS &&
+           !client->is_original && clock_now_ms() < deadline_ms) {
+        poll(NULL, 0, READ_PLACE_MS);
+        client->is_original = place_read_record(client->place, &later, &ignored) &&
+                              later.term.id == record->term.id &&
+                              later.term.writes > record->term.writes;
+        json_decref(later.json);
+    }
+    if (!client->is_original)
+        record->term = (struct term){record->term.id, .is_over = true};
+}
+
 /* A record that has once been read stands while the place is out of reach. */
 static bool read_place(struct client *client, struct error *error)
 {
@@ -33,6 +52,8 @@ static bool read_place(struct client *client, struct error *error)
     if (client->read_at_ms != 0 && clock_now_ms() < client->read_at_ms + READ_PLACE_MS)
         return client->has_read;
     if (place_read_record(client->place, &record, error)) {
+        if (mirror_is_copy(client->place, &record) && !client->is_original)
+            tell_copy_from_original(client, &record);
         json_decref(client->record.json);
         client->record = record;
         client->has_read = true;
@@ -276,8 +297,11 @@ struct message *client_status(struct client *client)
 {
     struct message *message =
         client_ask(client, &(struct message){.type = MSG_ASK_STATUS}, MSG_STATUS);
-    if (message != NULL || client->dir == NULL || (client->refused && client_is_live(client)))
+    bool is_refused = message == NULL && client->refused && client_is_live(client);
+    if (message != NULL || client->dir == NULL || (is_refused && client->place == NULL))
         return message;
+    if (is_refused)
+        log_warning("%s", client->error.text);
     bool live = client_is_live(client);
     struct error error;
     struct record record;

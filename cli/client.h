@@ -22,6 +22,7 @@ struct client {
     struct place *place;
     struct place_record record;
     bool has_read;
+    bool is_original; /* Though it was written under another path. */
     uint64_t read_at_ms, answered_at_ms;
 };
 

@@ -27,24 +27,26 @@ static const struct node_status *find_node(const struct status *status, const ch
 static bool follow(struct drain *drain, const struct status *status, struct error *error)
 {
     const struct node_status *node = find_node(status, drain->name);
-    if (node == NULL)
+    if (node == NULL && drain->pid == 0)
         return FAIL(error, "the job has no node %s; `paceline status` lists them", drain->name);
-    drain->over = node->state == NODE_LEFT;
-    if (drain->over)
+    /* A coordinator that has taken over knows nothing of a node that had left. */
+    drain->over = node == NULL || node->state == NODE_LEFT;
+    if (drain->over) {
         printf("%s has left\n", drain->name);
-    else if (node->state == NODE_DOWN)
+        return true;
+    }
+    if (node->state == NODE_DOWN)
         return FAIL(error,
                     "%s is down, so it cannot hand its work on; start it again, or let the job go "
                     "on without it",
                     drain->name);
-    else if (drain->pid != 0 && node->pid != drain->pid)
+    if (drain->pid != 0 && node->pid != drain->pid)
         return FAIL(error,
                     "%s has been started again, and is still in the job; drain it again, or stop "
                     "whatever restarts it",
                     drain->name);
     drain->pid = node->pid;
-    if (!drain->over && text_is_set(status->reason) &&
-        strcmp(status->reason, drain->said.text) != 0) {
+    if (text_is_set(status->reason) && strcmp(status->reason, drain->said.text) != 0) {
         error_set(&drain->said, "%s", status->reason);
         log_info("draining: %s", drain->said.text);
     }

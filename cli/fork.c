@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 #include <utlist.h>
 
@@ -31,16 +30,6 @@ static struct source_place parse_place(const char *text)
                                  strtoull(at + 1, NULL, 10), true};
 }
 
-static bool is_same_folder(const char *a, const char *b)
-{
-    struct stat one;
-    struct stat other;
-    if (path_is_in_bucket(a) && b != NULL)
-        return strcmp(path_absolute(a).text, path_absolute(b).text) == 0;
-    return b != NULL && stat(a, &one) == 0 && stat(b, &other) == 0 && one.st_dev == other.st_dev &&
-           one.st_ino == other.st_ino;
-}
-
 bool fork_spares_source(const struct options *options, struct error *error)
 {
     if (options->init_from == NULL)
@@ -48,8 +37,8 @@ bool fork_spares_source(const struct options *options, struct error *error)
     struct source_place place = parse_place(options->init_from);
     if (!text_is_utf8(options->init_from) || place.folder.text[0] == '\0')
         return FAIL(error, "--init-from needs a folder's path, in UTF-8");
-    return (!is_same_folder(place.folder.text, options_dir(options)) &&
-            !is_same_folder(place.folder.text, options->checkpoint_dir)) ||
+    return (!is_same_place(place.folder.text, options_dir(options)) &&
+            !is_same_place(place.folder.text, options->checkpoint_dir)) ||
            FAIL(error,
                 "--init-from begins a new job, and never writes to %s; give the new job a --dir "
                 "and a " SHARED_DIR_NAME " of its own",

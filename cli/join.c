@@ -36,9 +36,14 @@ static char *format_job_flags(const struct options *options)
     return text;
 }
 
-static bool prepare_fork(const void *options, struct error *error)
+static int run_as_fork(struct options *options)
 {
-    return fork_prepare_in_place(options, error);
+    struct error error;
+    options->dir = options->own_dir;
+    if (fork_prepare_in_place(options, &error))
+        return 0;
+    log_error("%s", error.text);
+    return EXIT_FAILED;
 }
 
 static int run_as_coord(struct options *options)
@@ -51,18 +56,21 @@ static int run_as_coord(struct options *options)
     if (status != 0)
         return status;
     char *job_flags = format_job_flags(options);
-    struct coord_in_place in_place = {start.candidacy,
-                                      options->own_name,
-                                      options->advertise.host[0] != '\0' ? options->advertise
-                                                                         : start.own,
-                                      job_flags,
-                                      options->init_from == NULL ? NULL : prepare_fork,
-                                      options};
+    /* The first of this process's words is its own role. */
+    struct strings fork_arguments = {0};
+    strings_add(&fork_arguments, "join");
+    strings_add(&fork_arguments, "--role=" ROLE_FORK);
+    strings_add_all(&fork_arguments, options->words.items + 1);
+    struct coord_in_place in_place = {
+        start.candidacy, options->own_name,
+        options->advertise.host[0] != '\0' ? options->advertise : start.own, job_flags,
+        options->init_from == NULL ? NULL : &fork_arguments};
     options->dir = options->own_dir;
     if (options->listen.host[0] == '\0')
         options->listen = start.own;
     options->listen.port = (uint16_t)options->coord_port;
     status = daemons_run_coord(options, &key, &in_place);
+    strings_clear(&fork_arguments);
     free(job_flags);
     return status;
 }
@@ -129,8 +137,7 @@ static int check_command(const struct options *options, const char *host, struct
         return wrong_usage("join", error.text);
     if (!text_is_utf8(path_absolute(place).text))
         return wrong_usage("join", "the path of the place must be UTF-8");
-    if (options->dir != NULL &&
-        strcmp(path_absolute(options->dir).text, path_absolute(place).text) == 0)
+    if (is_same_place(place, options->dir))
         return wrong_usage("join", "--dir is this machine's own scratch folder, and cannot be the "
                                    "place; choose another, or leave it out");
     int status = daemons_check_coord("join", options, key);
@@ -174,6 +181,8 @@ int command_join(const struct options *given)
         options.grace_ms = DEFAULT_GRACE_MS;
     if (options.role == NULL)
         return run_as_parent(&options);
+    if (strcmp(options.role, ROLE_FORK) == 0)
+        return run_as_fork(&options);
     if (options.own_name == NULL || options.own_dir == NULL ||
         fcntl(PARENT_FD, F_SETFD, FD_CLOEXEC) != 0)
         return wrong_usage("join", "--role is only for the processes that `join` starts");

@@ -1,5 +1,5 @@
 /* join.h: what the parts of `paceline join` share. join.c checks the command, and join_driver.c
- * runs the election, the node and at times the coordinator. Those two are `join` again, with a
+ * runs the election, the node and at times the coordinator. Each child is `join` again, with a
  * --role. */
 #ifndef PACE_CLI_JOIN_H
 #define PACE_CLI_JOIN_H
@@ -11,6 +11,7 @@
 
 #define ROLE_NODE "node"
 #define ROLE_COORD "coord"
+#define ROLE_FORK "fork"
 
 /* The first message on a coordinator's socket to its parent. */
 struct coord_start {

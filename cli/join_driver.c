@@ -25,6 +25,7 @@ enum {
     /* For the node, after its own errors. Kills from outside are not counted. */
     MAX_FAILURES = 3,
     LAST_READ_MS = 500,
+    LAST_WRITE_MS = 1000,
 };
 
 struct child {
@@ -98,13 +99,20 @@ static void tell_node(const struct driver *driver)
     send(driver->node.socket, &driver->order, sizeof driver->order, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
+/* The coordinator gets a moment more than the node, for its last write. */
+static void begin_grace(struct driver *driver)
+{
+    uint64_t end_ms = clock_now_ms() + driver->joiner->options->grace_ms + LAST_WRITE_MS;
+    driver->end_coord_at_ms = min_u64(driver->end_coord_at_ms, end_ms);
+}
+
 /* The coordinator stays until the other nodes can do without it. */
 static void retire(struct driver *driver)
 {
     if (driver->node_is_done)
         return;
     driver->node_is_done = true;
-    driver->end_coord_at_ms = clock_now_ms() + driver->joiner->options->grace_ms;
+    begin_grace(driver);
     if (driver->coord.pid > 0)
         shutdown(driver->coord.socket, SHUT_WR);
     step(driver, (struct election_event){.kind = ELECTION_RETIRE});
@@ -113,6 +121,7 @@ static void retire(struct driver *driver)
 static void leave(struct driver *driver)
 {
     driver->is_leaving = true;
+    begin_grace(driver);
     signal_child(&driver->node, SIGTERM);
     if (driver->node.pid == 0)
         retire(driver);
@@ -220,11 +229,27 @@ static void say_once(struct driver *driver, enum log_level level, const struct e
     driver->said = *reason;
 }
 
+static bool has_other_flags(const struct driver *driver)
+{
+    return driver->record.json != NULL &&
+           strcmp(mirror_options(&driver->record), driver->joiner->job_flags) != 0;
+}
+
 /* The node says why it cannot reach an address. This says what the record shows. */
 static void explain_wait(struct driver *driver, bool is_copy)
 {
     const struct election *election = &driver->election;
     struct error reason;
+    if (election->contact_at_ms == 0 && !election->is_alive && has_other_flags(driver) &&
+        election->now_ms < election->abstain_until_ms &&
+        election->now_ms > election->term_seen_ms + LEAST_PATIENCE_MS) {
+        error_set(&reason,
+                  "the job has had other options, so this node gives the job's own nodes a "
+                  "minute to take over; they were %s",
+                  mirror_options(&driver->record));
+        say_once(driver, LEVEL_INFO, &reason);
+        return;
+    }
     if (election->term.id == 0 || election->term.is_over || election->has_coord ||
         election->contact_at_ms != 0)
         return;
@@ -242,7 +267,9 @@ static void explain_wait(struct driver *driver, bool is_copy)
     } else if (election->now_ms > election->term_seen_ms + SILENCE_MS) {
         error_set(&reason, "the coordinator on %s is alive, but does not answer at %s; %s",
                   election->term.node, election->term.address,
-                  address_is_loopback(&driver->order.coord)
+                  driver->joiner->options->init_from != NULL && election->term.nodes_up == 0
+                      ? "it may still be copying the checkpoint for --init-from"
+                  : address_is_loopback(&driver->order.coord)
                       ? "for a job on several machines, give each one --key from `paceline keygen`"
                       : "check the firewall, and that machine's --listen or --advertise");
         say_once(driver, LEVEL_WARNING, &reason);
@@ -271,6 +298,7 @@ static void finish_reading(struct driver *driver)
     bool is_copy = mirror_is_copy(driver->joiner->place, &driver->record);
     if (is_copy)
         event.found.address[0] = '\0';
+    event.is_unlike = !is_copy && has_other_flags(driver);
     step(driver, event);
     if (!driver->is_leaving)
         explain_wait(driver, is_copy);
@@ -284,7 +312,7 @@ static void compare_job_flags(struct driver *driver, const struct coord_contact 
         contact->term == driver->compared_term)
         return;
     driver->compared_term = contact->term;
-    if (strcmp(theirs, driver->joiner->job_flags) == 0)
+    if (!has_other_flags(driver))
         return;
     log_error("%s: every machine must give the job the same options, since any may become its "
               "coordinator. This one has\n  %s\nbut the running job has\n  %s",

@@ -169,3 +169,13 @@ struct path path_absolute(const char *path)
         whole.text[--length] = '\0';
     return whole;
 }
+
+bool is_same_place(const char *a, const char *b)
+{
+    struct stat one;
+    struct stat other;
+    if (b != NULL && strcmp(path_absolute(a).text, path_absolute(b).text) == 0)
+        return true;
+    return b != NULL && stat(a, &one) == 0 && stat(b, &other) == 0 && one.st_dev == other.st_dev &&
+           one.st_ino == other.st_ino;
+}

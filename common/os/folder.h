@@ -47,4 +47,7 @@ bool write_all(int fd, const void *bytes, size_t size);
 /* Makes a path absolute, without following links. It need not exist. */
 struct path path_absolute(const char *path);
 
+/* Whether two paths name one folder, or one prefix in a bucket. `b` may be NULL. */
+bool is_same_place(const char *a, const char *b);
+
 #endif

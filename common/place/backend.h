@@ -11,6 +11,7 @@ struct place {
     const struct place_backend *backend;
     struct path path, folder;
     struct s3 *s3;
+    bool has_had_record;
 };
 
 struct place_backend {

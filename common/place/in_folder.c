@@ -103,8 +103,14 @@ static bool read_record(struct place *place, struct bytes *bytes, struct place_r
         bool ok = list(place, &names, error);
         uint64_t version = newest_version(place, &names);
         strings_clear(&names);
+        /* What is left of a mount that has gone is each machine's own folder, where each would win.
+         */
+        if (ok && version == 0 && place->has_had_record)
+            return FAIL(error, "the job's record has gone from %s; mount that folder again",
+                        place->folder.text);
         if (!ok || version == 0)
             return ok;
+        place->has_had_record = true;
         if (read_whole(version_path(place, version).text, bytes, &status)) {
             double age = clock_wall_seconds() - (double)status.st_mtime - 1;
             strbuf_set(&record->tag, "%" PRIu64, version);
@@ -158,6 +164,7 @@ static bool swap_record(struct place *place, struct strbuf *tag, struct bytes by
               (newest_version(place, &names) == version ||
                FAIL(error, "another has written the record in %s", place->folder.text));
     if (ok) {
+        place->has_had_record = true;
         remove_old(place, &names, version);
         strbuf_set(tag, "%" PRIu64, version);
     }

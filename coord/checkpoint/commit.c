@@ -88,10 +88,10 @@ static void advance_candidate(const struct pass *pass, const struct copy *first)
         raise_step(&replication->stuck, checkpoint.id.state.step);
     else if (!would_unpublish(coord, &target))
         commit_checkpoint(coord, &checkpoint,
-                          target.lacks_second ? ", with only one copy of some shares on the nodes"
-                          : target.lacks_shared_dir ? ", but not in the " SHARED_DIR_NAME
-                          : target.lacks_archive    ? ", but not on the coordinator's machine"
-                                                    : "");
+                          target.lacks_shared_dir ? ", but not in the " SHARED_DIR_NAME
+                          : target.lacks_second ? ", with only one copy of some shares on the nodes"
+                          : target.lacks_archive ? ", but not on the coordinator's machine"
+                                                 : "");
 }
 
 /* The node that made an exit save writes its manifest unasked, and import.c then commits it. If

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <utlist.h>
 
+#include "common/os/folder.h"
 #include "common/os/log.h"
 #include "common/os/thread.h"
 #include "common/util/json.h"
@@ -16,6 +17,8 @@
 /* Every write carries the whole log. Past the second size, writes wait for the snapshot. */
 #define SNAPSHOT_AT_BYTES (64 * KIB)
 #define MOST_LOG_BYTES (32 * MIB)
+
+enum { RETRY_WRITES = 20 };
 
 /* An entry of the log is an object with one of these keys. */
 static const struct entry_kind {
@@ -40,7 +43,8 @@ const char *mirror_options(const struct place_record *found)
 
 bool mirror_is_copy(const struct place *place, const struct place_record *found)
 {
-    return found->json != NULL && strcmp(text_of(found->json, "place"), place_path(place)) != 0;
+    const char *written_in = text_of(found->json, "place");
+    return found->json != NULL && !is_same_place(written_in, place_path(place));
 }
 
 /* Reading */
@@ -149,6 +153,7 @@ struct upload {
     struct strbuf name;
     struct strbuf named; /* The one that the stored record names. Those before it are of no use. */
     struct bytes bytes;
+    struct error error;
     size_t entries; /* How many of the log's it holds. */
 };
 
@@ -158,6 +163,7 @@ struct mirror {
     struct term term; /* For the next write. */
     json_t *json;
     size_t log_bytes;
+    uint64_t snapshot_after; /* So many writes, if the last has failed. */
     bool is_unconfirmed, owes_removal;
     struct upload upload;
 };
@@ -177,12 +183,11 @@ static void remove_earlier(struct place *place, const char *named)
 static void *run_upload(void *argument)
 {
     struct upload *upload = argument;
-    struct error ignored;
     if (upload->bytes.data == NULL)
         remove_earlier(upload->place, upload->named.text);
     else
         upload->has_succeeded =
-            place_write_file(upload->place, upload->name.text, upload->bytes, &ignored);
+            place_write_file(upload->place, upload->name.text, upload->bytes, &upload->error);
     return NULL;
 }
 
@@ -205,7 +210,6 @@ static size_t size_of(const json_t *json)
     return json_dumpb(json, NULL, 0, JSON_COMPACT);
 }
 
-/* One that has failed is made again after the next write. */
 static void finish_upload(struct mirror *mirror)
 {
     struct upload *upload = &mirror->upload;
@@ -214,6 +218,11 @@ static void finish_upload(struct mirror *mirror)
         return;
     upload->is_running = false;
     free(upload->bytes.data);
+    if (!upload->has_succeeded && upload->bytes.size > 0) {
+        log_warning("the record grows, since its history cannot be stored apart: %s",
+                    upload->error.text);
+        mirror->snapshot_after = mirror->term.writes + RETRY_WRITES;
+    }
     if (!upload->has_succeeded)
         return;
     json_t *log = json_object_get(mirror->json, "log");
@@ -319,7 +328,7 @@ enum write_verdict mirror_write(struct mirror *mirror, struct database *database
         return verdict;
     if (mirror->owes_removal)
         start_upload(mirror, (struct bytes){0});
-    else if (mirror->log_bytes > SNAPSHOT_AT_BYTES)
+    else if (mirror->log_bytes > SNAPSHOT_AT_BYTES && mirror->term.writes >= mirror->snapshot_after)
         start_upload(mirror, database_snapshot(database));
     mirror->owes_removal = false;
     return verdict;

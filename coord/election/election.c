@@ -9,8 +9,10 @@ enum {
     /* Each node waits this much longer than the one before it, so that few stand at once. */
     TURN_MS = 50,
     MOST_TURNS = 10,
-    /* A newcomer gets this long to meet a coordinator whose record only looks old. */
-    MEETING_MS = 1500,
+    /* A record may only look old, by a wrong clock. This is time enough to see it renewed. */
+    LEAST_WATCH_MS = RENEW_MS + SLOW_READ_MS,
+    /* A machine that would change the job's options leaves it to the job's own nodes so long. */
+    DEFERENCE_MS = 60000,
     MOST_DOUBLINGS = 5,
 };
 
@@ -40,6 +42,11 @@ static bool is_in_doubt(const struct election *election)
            election->term.is_over || own_coord_is_gone(election);
 }
 
+static void abstain(struct election *election, uint64_t ms)
+{
+    election->abstain_until_ms = max_u64(election->abstain_until_ms, election->now_ms + ms);
+}
+
 static void on_read(struct election *election, const struct election_event *event,
                     struct election_actions *actions)
 {
@@ -50,7 +57,11 @@ static void on_read(struct election *election, const struct election_event *even
     if (has_changed || election->expires_at_ms == NEVER)
         election->expires_at_ms = election->now_ms + EXPIRY_MS;
     if (!election->has_read)
-        election->expires_at_ms -= min_u64(event->age_ms, EXPIRY_MS - MEETING_MS);
+        election->expires_at_ms -= min_u64(event->age_ms, EXPIRY_MS - LEAST_WATCH_MS);
+    if (has_changed)
+        election->vain_tries = 0;
+    if (has_changed && event->is_unlike && found->nodes_up > 0)
+        abstain(election, DEFERENCE_MS - min_u64(event->age_ms, DEFERENCE_MS));
     if (is_new_term) {
         election->term_seen_ms = election->now_ms;
         election->outnumbers_since_ms = 0;
@@ -77,8 +88,10 @@ static void on_coord_exit(struct election *election, bool has_failed)
     election->next_read_ms = 0;
     /* The first crash may be chance. After another, the others get their turn first. */
     if (has_failed && election->failures++ > 0)
-        election->abstain_until_ms =
-            election->now_ms + ((uint64_t)RENEW_MS << min_u64(election->failures, MOST_DOUBLINGS));
+        abstain(election, (uint64_t)RENEW_MS << min_u64(election->failures, MOST_DOUBLINGS));
+    if (!election->has_won)
+        abstain(election,
+                (uint64_t)HEARTBEAT_MS << min_u64(election->vain_tries++, MOST_DOUBLINGS));
 }
 
 static void track_doubt(struct election *election)
@@ -138,6 +151,7 @@ static void consider_candidacy(struct election *election, struct election_action
     uint64_t number = term_number(max_u64(election->highest_term, election->contact.peers_term));
     election->own_term = (number + 1) << TERM_RANDOM_BITS | (uint32_t)election->random++;
     election->has_coord = actions->start_coord = true;
+    election->has_won = false;
     actions->candidacy = (struct candidacy){
         election->own_term, election->term, lost_coord && !election->contact.hears_coords_node,
         has_expired && election->contact_at_ms == 0 ? election->written_ms_ago : 0};
@@ -184,6 +198,7 @@ struct election_actions election_step(struct election *election, const struct el
             election->next_read_ms = election->read_at_ms + read_pause_ms(election);
         break;
     case ELECTION_WON:
+        election->has_won = true;
         election->next_read_ms = 0;
         break;
     case ELECTION_COORD_EXITED:

@@ -32,6 +32,7 @@ struct election_event {
     struct coord_contact contact;
     struct term found;
     uint64_t age_ms;
+    bool is_unlike; /* The record's coordinator has other options for the job than this machine. */
     bool has_failed;
 };
 
@@ -68,7 +69,9 @@ struct election {
 
     uint64_t own_term; /* Of the last coordinator that was started here. */
     bool has_coord;    /* That one is running. */
+    bool has_won;
     uint32_t failures;
+    uint32_t vain_tries; /* Candidacies that have not won, since the record last changed. */
     uint64_t abstain_until_ms;
 };
 

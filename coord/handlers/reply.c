@@ -7,6 +7,7 @@
 #include "coord/checkpoint/shared_dir.h"
 #include "coord/job/kind.h"
 #include "coord/job/record.h"
+#include "coord/job/store.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
 #include "coord/membership/ranks.h"
@@ -101,7 +102,7 @@ void reply_send(struct coord *coord, const struct node *node)
                          is_under_way_without(coord, node),
         .origin = coord->job.record.origin,
         .silence_ms = own_silence_ms(coord, cache->patience_ms),
-        .cannot_store = coord->store.database_problem != NULL,
+        .cannot_store = store_is_stuck(coord),
         .mark = node == &coord->membership.archive ? (struct shared_dir_mark){0}
                                                    : shared_dir_mark(coord)};
     context_send(coord, TO_NODE, node->incarnation,

@@ -1,13 +1,15 @@
 #include "coord/io/claim.h"
 
+#include <poll.h>
+#include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
+#include <sys/wait.h>
 
 #include "common/os/clock.h"
-#include "common/os/thread.h"
+#include "common/os/process.h"
 #include "common/util/xalloc.h"
 
-enum { WRITE_TRIES = 3 };
+enum { WRITE_TRIES = 3, LOOK_MS = 20 };
 
 /* A database that cannot be loaded is no fault if the place has moved on, or is out of reach. */
 static int load(struct place *place, const struct coord_options *options,
@@ -28,13 +30,14 @@ static int load(struct place *place, const struct coord_options *options,
     return is_same ? EXIT_FAILED : EXIT_DEPOSED;
 }
 
-/* The first write has the last record as it was, or a new job's id. */
+/* The first write has the last record as it was. A copy gets a job id of its own, so that it shares
+ * no scratch folder with the original. */
 static bool add_record(struct claim *claim, struct error *error)
 {
     struct arena *arena = or_abort(arena_new());
     struct message stored = {.type = MSG_RECORD};
     bool ok = database_read_record(claim->database, &stored.record, arena, error);
-    if (ok && stored.record.job_id == 0) {
+    if (ok && (stored.record.job_id == 0 || claim->is_of_copy)) {
         stored.record.job_id = random_id();
         ok = database_write(claim->database, &stored, error);
     }
@@ -45,7 +48,7 @@ static bool add_record(struct claim *claim, struct error *error)
     return ok;
 }
 
-static enum write_verdict write_first(struct claim *claim, struct error *error)
+static enum write_verdict write_record(struct claim *claim, struct error *error)
 {
     enum write_verdict verdict = WRITE_AGAIN;
     for (int i = 0; i < WRITE_TRIES && verdict == WRITE_AGAIN; i++)
@@ -55,40 +58,31 @@ static enum write_verdict write_first(struct claim *claim, struct error *error)
     return verdict;
 }
 
-struct preparation {
-    const struct coord_in_place *in_place;
-    bool ok;
-    struct error error;
-};
-
-static void *run_preparation(void *argument)
-{
-    struct preparation *preparation = argument;
-    preparation->ok =
-        preparation->in_place->prepare(preparation->in_place->context, &preparation->error);
-    return NULL;
-}
-
-/* It may take minutes, in which the term must be renewed. */
+/* It may take minutes, in which the term must be renewed. The process says itself why it fails. */
 static int prepare(const struct coord_in_place *in_place, struct claim *claim, struct error *error)
 {
-    struct preparation preparation = {in_place};
-    pthread_t thread;
-    if (!thread_start(&thread, run_preparation, &preparation)) {
-        error_set(error, "cannot start a thread; raise the limit on processes");
-        return EXIT_FAILED;
-    }
+    int status = 0;
     enum write_verdict verdict = WRITE_DONE;
-    while (!thread_join(thread, RENEW_MS))
-        if ((verdict = mirror_write(claim->mirror, claim->database, error)) == WRITE_LOST)
-            _Exit(EXIT_DEPOSED);
-    if (verdict != WRITE_DONE && write_first(claim, error) != WRITE_DONE)
+    pid_t pid = spawn_self(&(struct spawn){in_place->preparation, .dies_with_parent = true}, error);
+    if (pid < 0)
+        return EXIT_FAILED;
+    for (uint64_t renew_ms = clock_now_ms() + RENEW_MS; waitpid(pid, &status, WNOHANG) == 0;) {
+        /* The parent closes its end when this machine is to leave. */
+        if (poll(&(struct pollfd){PARENT_FD, POLLIN, 0}, 1, LOOK_MS) > 0)
+            kill(pid, SIGKILL);
+        if (clock_now_ms() < renew_ms)
+            continue;
+        if ((verdict = write_record(claim, error)) == WRITE_LOST)
+            return EXIT_DEPOSED;
+        renew_ms = clock_now_ms() + RENEW_MS;
+    }
+    if (verdict != WRITE_DONE && write_record(claim, error) != WRITE_DONE)
         return EXIT_DEPOSED;
-    if (preparation.ok)
+    if (status == 0)
         return -1;
     mirror_end_term(claim->mirror, JOB_WAITING);
-    write_first(claim, error);
-    *error = preparation.error;
+    write_record(claim, error);
+    error_set(error, "the job has not begun");
     return EXIT_FAILED;
 }
 
@@ -111,8 +105,9 @@ int claim_term(const struct coord_options *options, const struct address *bound,
         return status;
     if (!add_record(claim, error))
         return EXIT_FAILED;
-    if (write_first(claim, error) != WRITE_DONE)
+    if (write_record(claim, error) != WRITE_DONE)
         return EXIT_DEPOSED;
-    return in_place->prepare == NULL || claim->is_running_fork ? -1
-                                                               : prepare(in_place, claim, error);
+    return in_place->preparation == NULL || claim->is_running_fork
+               ? -1
+               : prepare(in_place, claim, error);
 }

@@ -5,6 +5,7 @@
 #include "common/net/address.h"
 #include "common/net/key.h"
 #include "common/proto/status.h"
+#include "common/util/string_list.h"
 #include "coord/coord.h"
 #include "coord/election/election.h"
 
@@ -22,9 +23,8 @@ struct coord_in_place {
     const char *node;
     struct address host;   /* Where other machines reach this one. */
     const char *job_flags; /* For the record. */
-    /* What only the winner may do before the job starts, or NULL. It runs on a thread. */
-    bool (*prepare)(const void *context, struct error *error);
-    const void *context;
+    /* The arguments of a process that only the winner may run before the job starts, or NULL. */
+    const struct strings *preparation;
 };
 
 struct coord_options {

@@ -35,6 +35,12 @@ bool store_is_current(const struct coord *coord)
     return coord->store.stored.revision == coord->job.record.revision;
 }
 
+bool store_is_stuck(const struct coord *coord)
+{
+    return coord->store.database_problem != NULL ||
+           (coord->store.in_flight && coord->now_ms > coord->store.sent_at_ms + RENEW_MS);
+}
+
 bool store_is_due(const struct coord *coord)
 {
     return !coord->store.in_flight && !store_is_current(coord);

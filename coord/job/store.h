@@ -8,6 +8,9 @@
 /* Whether every change so far is durable. */
 bool store_is_current(const struct coord *coord);
 
+/* Whether the last write has failed, or is taking long. */
+bool store_is_stuck(const struct coord *coord);
+
 /* Whether store_send() should be called. */
 bool store_is_due(const struct coord *coord);
 

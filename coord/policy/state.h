@@ -83,6 +83,7 @@ struct streams {
     uint64_t idle_since_ms;
     struct strbuf awaited; /* A rank that may still bring batches, and is not in the loop. */
     bool exhausted;        /* The streams are idle, and no worker is waited for. */
+    bool has_heard_state;  /* A worker has reported one, and with it whether it can seek. */
     bool seek;             /* The workers have said that they can go on from a position. */
     bool lack_rank;        /* The next step needs a rank that is not there. */
 };

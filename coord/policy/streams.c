@@ -140,7 +140,8 @@ static void refuse_fewer_epochs(struct coord *coord)
 /* A loop that cannot be resumed gains nothing from a stop, so it goes on without a lost rank. */
 static bool needs_lost_ranks(const struct coord *coord)
 {
-    return coord->job.record.spec.every_rank && (coord->streams.seek || !coord->job.has_stepped);
+    return coord->job.record.spec.every_rank &&
+           (coord->streams.seek || !coord->streams.has_heard_state || !coord->job.has_stepped);
 }
 
 static bool may_come(const struct survey *survey)
@@ -167,8 +168,10 @@ void streams_advance(struct coord *coord)
     if (stream_ranks_count(coord) == 0)
         return;
     EACH (node, &coord->membership, nodes)
-        EACH (worker, node->heartbeat, workers)
+        EACH (worker, node->heartbeat, workers) {
             streams->seek |= worker->seeks;
+            streams->has_heard_state |= worker->applied.plan != 0;
+        }
     struct survey survey = track_ranks(coord);
     const struct rank *missing = find_rank(&survey, RANK_COMING);
     if (needs_lost_ranks(coord) && survey.counts[RANK_GIVEN_UP] > 0 && coord->job.started)

@@ -201,12 +201,43 @@ def test_sigterm_on_every_machine_saves_to_the_place(lab, job):
     assert lab.events("job_resumed")[-1]["step"] == status["step"]
 
 
-def test_a_machine_that_cannot_save_in_its_grace_period_fails(lab, bucket, job):
+@pytest.mark.parametrize("held", [r"\.safetensors", "record"])
+def test_machines_that_cannot_save_in_their_grace_period_fail(lab, bucket, job, held):
     job.flags = ["--exact", "--grace", 3]
-    (a,) = job.start("a")
-    bucket.set_rules(hold=r"\.safetensors")
-    a.process.popen.terminate()
-    assert "left without handing its work on" in a.process.wait(1).err
+    machines = job.start("ab")
+    bucket.set_rules(hold=held)
+    for each in machines:
+        each.process.popen.terminate()
+    for each in machines:
+        assert "left without handing its work on" in each.process.wait(1).err
+
+
+@pytest.mark.parametrize("job", ["folder"], indirect=True)
+def test_no_machine_takes_over_a_folder_whose_mount_has_gone(lab, job):
+    a, b = job.start("ab")
+    lab.dir.rename(lab.folder / "mounted")
+    wait_for(lambda: "mount that folder again" in b.process.err, "b miss the record")
+    for each in a, b:
+        each.signal(signal.SIGSTOP)
+    shutil.rmtree(lab.dir, ignore_errors=True)
+    (lab.folder / "mounted").rename(lab.dir)
+    for each in a, b:
+        each.signal(signal.SIGCONT)
+    lab.wait_checkpoint(lab.wait_steps(1)["step"])
+    job.finish("a", "b")
+    assert job.terms() == [1]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("job", ["folder"], indirect=True)
+def test_a_newcomer_with_other_options_leaves_the_takeover_to_a_survivor(lab, job):
+    a, b, _ = job.start("abc")
+    for each in a, b:
+        each.signal(signal.SIGSTOP)
+    a.lose()
+    b.lose()
+    job.join("d", "--keep", 1).process.wait(2)
+    job.finish("c")
 
 
 @pytest.mark.parametrize("away", [5, pytest.param(60, marks=pytest.mark.full)])

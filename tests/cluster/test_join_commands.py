@@ -44,7 +44,7 @@ def test_commands_find_a_job_in_a_bucket_running_or_not(lab, bucket):
     lab.do("report", *place, "report.html")
     assert "no job is running" in lab.ask("checkpoint", "save", *place).stderr
     assert "stay on each machine" in lab.ask("logs", *place).stderr
-    assert "leader" in lab.do("logs", "--dir", b.dir) + lab.do("logs", "--dir", c.dir)
+    assert "==> b.0 <==" in lab.do("logs", "--dir", b.dir)
 
 
 def test_a_server_that_ignores_conditions_is_refused(lab, bucket):
@@ -99,6 +99,7 @@ def test_a_machine_with_other_options_or_another_key_is_refused(lab, job):
     assert "--keep=5" in job.join("b", "--keep", 5).process.wait(2).err
     assert "wrong key" in job.join("c", "--key", lab.keygen("other.key")).process.wait(1).err
     assert job.terms() == [1]
+    assert "last stored" in lab.do("status", "--dir", lab.dir, "--key", "other.key")
     job.finish("a")
 
 
@@ -133,7 +134,7 @@ def test_a_failing_program_fails_every_machine(lab, job):
 
 def test_history_and_maps_outlast_a_takeover_through_a_snapshot(lab, bucket):
     job = Job(lab, bucket.place)
-    job.settings |= {"map_every": 3, "map_first": 1, "map_calls": 400}
+    job.settings |= {"map_every": 10, "map_first": 1, "map_padding": 2000}
     a, _ = job.start("ab")
 
     def snapshots():
@@ -176,11 +177,25 @@ def test_a_copy_of_a_running_jobs_place_is_a_job_of_its_own(lab, bucket, other_l
     lab.do("checkpoint", "save", "--dir", lab.dir)
     other_lab.near_coord = lab.near_coord
     copy = Job(other_lab, bucket.download(other_lab.folder / "copy"))
+    assert "is not running" in other_lab.do("status", "--dir", other_lab.dir)
+    other_lab.ask("stop", "--dir", other_lab.dir)
     copy.join("b")
     copy.finish("b")
     assert other_lab.events("job_resumed")
     assert "b joined" not in a.process.err
     job.finish("a")
+
+
+def test_a_copy_takes_nothing_from_the_originals_scratch_folder(lab):
+    def train(place, step):
+        words = [lab.paceline, "join", place, "--accept-changes", "--", COUNTER]
+        return lab.start(*words, stop=f"*:{step - 1}").wait().err
+
+    train("original", 10)
+    shutil.copytree(lab.folder / "original", lab.folder / "copy")
+    (lab.folder / "link").symlink_to("original")
+    assert "checkpoint of step 10 " in train("link", 20)
+    assert "checkpoint of step 10 " in train("copy", 30)
 
 
 @pytest.mark.parametrize("damage", ["text", "version", "history"])

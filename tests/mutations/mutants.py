@@ -258,6 +258,13 @@ BY_SCENARIO = {
         "a coordinator that cannot store stays for good": [
             ("coord/election/election.c", "contact->cannot_store ||", ""),
         ],
+        "a write that hangs is not reported": [
+            (
+                "coord/job/store.c",
+                "(coord->store.in_flight && coord->now_ms >",
+                "(false && coord->now_ms >",
+            ),
+        ],
     },
     "all-machines-get-notice": {
         "the last nodes leave before the place has their state": [

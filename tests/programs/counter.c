@@ -185,6 +185,7 @@ static void map(pace_job *job, uint64_t number)
         dawdle();
         pace_map_put(job, &(double){state.weights[1] * (double)(index + 1)}, sizeof(double));
         pace_map_put(job, &(double){getpid()}, sizeof(double));
+        pace_map_put(job, state.counts, setting("MAP_PADDING", 0));
     }
     const void *value;
     for (uint32_t i = 0; i < calls && pace_map_get(job, i, &value, NULL) == PACE_OK; i++) {

@@ -45,7 +45,7 @@ static bool is_fair_failure(const struct sim *sim, const char *text)
         return sim->has_spare || sim->forgot || sim->wiped;
     /* A rank's worker was out of reach for long, or had left before steps were lost. */
     if (strstr(text, "was not trained on") != NULL)
-        return sim->has_lasting_fault || sim->damages > 1 ||
+        return sim->has_lasting_fault || sim->damages > 1 || (sim->has_place && sim->has_spare) ||
                (sim->has_drained && sim->now_ms > DRAIN_MS) ||
                (sim->severity >= LETHAL && (sim->depart_percent > 0 || sim->quit_at != 0));
     /* The loss itself has been judged, as an event of its own. */
@@ -105,7 +105,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     sim->may_fail |= sim->crashes > 0 && strstr(event->text, "is done and saved") != NULL;
     if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||
         (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
-        (event->kind == EVENT_WORKER_REFUSED && sim->damages < 2) ||
+        (event->kind == EVENT_WORKER_REFUSED && sim->damages < 2 - (uint32_t)sim->failed) ||
         (event->kind == EVENT_REPLICA_DRIFT && sim->damages == 0 && sim->blow_up_at == 0) ||
         (event->kind == EVENT_STATE_LOST && !sim_may_go_back(sim) && !sim_may_leave_unsaved(sim) &&
          (sim->spec.async ? !sim->may_lose : sim->severity < LETHAL && !only_last_result)))

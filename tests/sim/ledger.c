@@ -256,6 +256,9 @@ static void check_copies(struct sim *sim)
     uint32_t present = 0;
     EACH (node, sim, nodes)
         present += node->finished;
+    /* In a place, a machine may come only as the job ends. */
+    if (sim->has_place && sim->options.min_nodes < sim->nodes_count)
+        return;
     if (sim->nodes_were_troubled || sim->failed || present < sim->nodes_count ||
         ledger_newest_step(ledger_record(sim)) != sim->length)
         return;

@@ -48,6 +48,7 @@ static uint64_t write_id(const struct sim_coord *coord)
 
 static void send_write(struct sim *sim, struct sim_coord *coord, uint64_t delay_ms)
 {
+    delay_ms += max_u64(coord->host->join.writes_hang_until_ms, sim->now_ms) - sim->now_ms;
     sim_after(
         sim, delay_ms + latency(sim),
         (struct sim_event){.kind = SIM_PLACE_WRITE, .writer = coord, .write = write_id(coord)});
@@ -278,6 +279,8 @@ void place_on_node_exit(struct sim *sim, struct sim_node *node)
 /* A checkpoint that has yet to reach the place may go with the disks. */
 static void wipe_disk(struct sim *sim, struct sim_node *node)
 {
+    EACH (checkpoint, ledger_record(sim), checkpoints)
+        sim->may_lose |= !checkpoint_is_on_shared_dir(checkpoint);
     memory_disk_erase(&node->disk, "");
     node->incarnation = ((node->incarnation >> INCARNATION_START_BITS) + SIM_FOLDERS)
                         << INCARNATION_START_BITS;

@@ -120,7 +120,7 @@ struct sim_join {
     uint64_t age_ms;
     uint64_t met_life; /* The broker's last that has met a coordinator. */
     bool is_retired;
-    uint64_t retired_at_ms, no_place_until_ms;
+    uint64_t retired_at_ms, no_place_until_ms, writes_hang_until_ms;
 };
 
 struct sim_place {

@@ -134,15 +134,18 @@ static void coordinator_is_cut_off(struct sim *sim)
     reconnect(sim, old);
 }
 
-/* Every node still hears it, but it can store nothing. */
+/* Every node still hears it, but its writes fail, or with odd seeds hang. */
 static void coordinator_loses_place(struct sim *sim)
 {
     start_in_place(sim, "11", 5);
     struct sim_node *old = host(sim);
     strike(sim, "cut off from the place", old->name);
     hold_workers(sim, 30000);
-    old->join.no_place_until_ms = NEVER;
-    EXPECT(host(sim) != old);
+    *(sim->seed % 2 == 0 ? &old->join.no_place_until_ms : &old->join.writes_hang_until_ms) =
+        sim->now_ms + 10 * (uint64_t)EXPIRY_MS;
+    pass(sim, 2 * (uint64_t)EXPIRY_MS);
+    if (host(sim) == old)
+        sim_fail(sim, "nobody takes over from a coordinator that cannot store");
 }
 
 static void every_answer_is_lost(struct sim *sim)
