@@ -7,7 +7,7 @@
 int run_cluster(const struct options *options, const struct gpus *gpus);
 int command_coord(const struct options *options);
 int command_node(const struct options *options);
-int command_join(const struct options *options);
+int command_join(const struct options *given);
 int command_status(const struct options *options);
 int command_events(const struct options *options);
 int command_logs(const struct options *options);

@@ -151,7 +151,7 @@ static int run_as_parent(const struct options *options)
     char host[MAX_NODE_NAME + 2] = "";
     struct strbuf name;
     struct path dir;
-    struct key key;
+    struct key key = {0};
     struct error error;
     gethostname(host, sizeof host - 1);
     struct joiner joiner = {options, .name = name.text, .dir = dir.text};

@@ -254,7 +254,8 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
             sim_fail(sim, "the job finished before its stream had");
         if (sim->spec.stream)
             own_stream_check_end(sim, worker);
-    } else if (worker->loop.end->ending == END_REFUSED && sim->damages < 2) {
+    } else if (worker->loop.end->ending == END_REFUSED &&
+               sim->damages < 2 - (uint32_t)sim->failed) {
         sim_fail(sim, "a worker was told: %s", worker->loop.end->reason);
     }
     trainer_exit(sim, worker, EXIT_CLEAN);
