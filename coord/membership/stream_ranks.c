@@ -8,13 +8,21 @@
 #include "coord/job/events.h"
 #include "coord/membership/nodes.h"
 
+static bool may_yet_report(const struct coord *coord, const struct node *node)
+{
+    return node->is_inherited && node->message == NULL &&
+           coord->job.record.lineage.starts_count > 0 &&
+           coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS;
+}
+
 uint32_t stream_ranks_count(const struct coord *coord)
 {
     bool is_binding = coord->job.spec_digest != 0 || checkpoints_newest(coord) != NULL;
     /* A coordinator that has restarted may yet hear from the node that has the state. */
     for (uint32_t i = 0;
          !is_binding && coord->job.record.spec.ranks > 0 && i < coord->membership.nodes_count; i++)
-        is_binding = stream_ranks_are_held_by(coord, &coord->membership.nodes[i]);
+        is_binding = stream_ranks_are_held_by(coord, &coord->membership.nodes[i]) ||
+                     may_yet_report(coord, &coord->membership.nodes[i]);
     return is_binding ? (uint32_t)min_u64(coord->job.record.spec.ranks, MAX_SLOTS) : 0;
 }
 
