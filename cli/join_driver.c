@@ -236,43 +236,52 @@ static bool has_other_flags(const struct driver *driver)
 }
 
 /* The node says why it cannot reach an address. This says what the record shows. */
+static void explain_live_coord(struct driver *driver, uint64_t waited_ms)
+{
+    const struct term *term = &driver->election.term;
+    bool may_be_copying = driver->joiner->options->init_from != NULL && term->nodes_up == 0;
+    bool is_local = address_is_loopback(&driver->order.coord) && !may_be_copying;
+    struct error reason;
+    error_set(&reason, "the coordinator on %s is alive, but does not answer at %s; %s", term->node,
+              term->address,
+              may_be_copying ? "it may still be copying the checkpoint for --init-from"
+              : is_local
+                  ? "for a job on several machines, give each one --key from `paceline keygen`"
+                  : "check the firewall, and that machine's --listen or --advertise");
+    /* Another machine's loopback will never be in reach. */
+    if (is_local && waited_ms > EXPIRY_MS + RENEW_MS && driver->record.age_ms < RENEW_MS) {
+        log_error("%s: %s", driver->joiner->name, text_sanitized(reason.text).text);
+        give_up(driver, EXIT_FAILED);
+    } else if (waited_ms > SILENCE_MS) {
+        say_once(driver, LEVEL_WARNING, &reason);
+    }
+}
+
 static void explain_wait(struct driver *driver, bool is_copy)
 {
     const struct election *election = &driver->election;
+    uint64_t waited_ms = election->now_ms - election->term_seen_ms;
     struct error reason;
-    if (election->contact_at_ms == 0 && !election->is_alive && has_other_flags(driver) &&
-        election->now_ms < election->abstain_until_ms &&
-        election->now_ms > election->term_seen_ms + LEAST_PATIENCE_MS) {
-        error_set(&reason,
-                  "the job has had other options, so this node gives the job's own nodes a "
-                  "minute to take over; they were %s",
-                  mirror_options(&driver->record));
-        say_once(driver, LEVEL_INFO, &reason);
-        return;
-    }
-    if (election->term.id == 0 || election->term.is_over || election->has_coord ||
-        election->contact_at_ms != 0)
+    if (election->contact_at_ms != 0 || election->has_coord || election->term.id == 0)
         return;
     if (is_copy && election->is_alive) {
         log_error("%s: the job runs with another path for this place; give every machine the same",
                   driver->joiner->name);
         give_up(driver, EXIT_USAGE);
-    } else if (!election->is_alive &&
-               (is_copy || election->now_ms > election->term_seen_ms + LEAST_PATIENCE_MS)) {
+    } else if (election->is_alive && !election->term.is_over) {
+        explain_live_coord(driver, waited_ms);
+    } else if (!is_copy && has_other_flags(driver) && waited_ms > LEAST_PATIENCE_MS) {
+        error_set(&reason,
+                  "the job has had other options, so this node gives the job's own nodes a "
+                  "minute to take over; they were %s",
+                  mirror_options(&driver->record));
+        say_once(driver, LEVEL_INFO, &reason);
+    } else if (!election->term.is_over && waited_ms > LEAST_PATIENCE_MS) {
         error_set(&reason,
                   "the last coordinator has not said that it exits, so this node takes "
                   "over only if the record stays the same for %d seconds",
                   EXPIRY_MS / 1000);
         say_once(driver, LEVEL_INFO, &reason);
-    } else if (election->now_ms > election->term_seen_ms + SILENCE_MS) {
-        error_set(&reason, "the coordinator on %s is alive, but does not answer at %s; %s",
-                  election->term.node, election->term.address,
-                  driver->joiner->options->init_from != NULL && election->term.nodes_up == 0
-                      ? "it may still be copying the checkpoint for --init-from"
-                  : address_is_loopback(&driver->order.coord)
-                      ? "for a job on several machines, give each one --key from `paceline keygen`"
-                      : "check the firewall, and that machine's --listen or --advertise");
-        say_once(driver, LEVEL_WARNING, &reason);
     }
 }
 

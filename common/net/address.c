@@ -168,10 +168,11 @@ bool address_towards(const struct address *peer, struct address *local, struct e
     return ok;
 }
 
-static bool is_for_others(const struct ifaddrs *interface, int family, struct address *address)
+static bool is_for_others(const struct ifaddrs *interface, int family, unsigned flag,
+                          struct address *address)
 {
     return interface->ifa_addr != NULL && interface->ifa_addr->sa_family == family &&
-           (interface->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING &&
+           (interface->ifa_flags & (flag | IFF_LOOPBACK)) == flag &&
            name_numerically(interface->ifa_addr, sizeof(struct sockaddr_in6), address) &&
            strchr(address->host, '%') == NULL;
 }
@@ -189,8 +190,11 @@ struct address address_of_machine(void)
     for (size_t i = 0; i < COUNT_OF(families) && !found; i++) {
         found = address_towards(&far[i], &own, &ignored) && strchr(own.host, '%') == NULL;
         for (const struct ifaddrs *at = all; at != NULL && !found; at = at->ifa_next)
-            found = is_for_others(at, families[i], &own);
+            found = is_for_others(at, families[i], IFF_RUNNING, &own);
     }
+    /* An interface that has just come up is marked as running only a moment later. */
+    for (const struct ifaddrs *at = all; at != NULL && !found; at = at->ifa_next)
+        found = is_for_others(at, AF_INET, IFF_UP, &own);
     freeifaddrs(all);
     return found ? own : (struct address){"127.0.0.1"};
 }

@@ -103,7 +103,7 @@ def test_a_full_shared_folder_fails_the_job_and_the_next_run_completes_the_copy(
     volume = machine.lab.folder / "shared/checkpoints"
     volume.mkdir(parents=True)
     # The second host sees only the mounts that are there when it is made.
-    machine.do("mount", "-t", "tmpfs", "-o", "size=256k", "none", volume)
+    machine.do("mount", "-t", "tmpfs", "-o", "size=512k", "none", volume)
     slurm = request.getfixturevalue("slurm")
     slurm.submit(2, "fashion-mnist", "--epochs", 1)
     assert slurm.wait_end() == "FAILED"
