@@ -49,14 +49,17 @@ static void tell_copy_from_original(struct client *client, struct place_record *
 static bool read_place(struct client *client, struct error *error)
 {
     struct place_record record;
+    struct error failure;
     if (client->read_at_ms != 0 && clock_now_ms() < client->read_at_ms + READ_PLACE_MS)
         return client->has_read;
-    if (place_read_record(client->place, &record, error)) {
+    if (place_read_record(client->place, &record, &failure)) {
         if (mirror_is_copy(client->place, &record) && !client->is_original)
             tell_copy_from_original(client, &record);
         json_decref(client->record.json);
         client->record = record;
         client->has_read = true;
+    } else {
+        *error = failure;
     }
     client->read_at_ms = clock_now_ms();
     return client->has_read;

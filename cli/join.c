@@ -98,8 +98,9 @@ static bool claim_name(const struct options *options, const char *host, struct s
 }
 
 /* Returns 0, or an exit status. */
-static int find_own_address(struct joiner *joiner, bool may_open)
+static int find_own_address(struct joiner *joiner)
 {
+    bool may_open = joiner->is_on_network;
     const struct options *options = joiner->options;
     struct error error;
     joiner->own = (struct address){"127.0.0.1"};
@@ -156,7 +157,8 @@ static int run_as_parent(const struct options *options)
     gethostname(host, sizeof host - 1);
     struct joiner joiner = {options, .name = name.text, .dir = dir.text};
     int status = check_command(options, host, &key);
-    if (status != 0 || (status = find_own_address(&joiner, key.present || options->insecure)) != 0)
+    joiner.is_on_network = key.present || options->insecure;
+    if (status != 0 || (status = find_own_address(&joiner)) != 0)
         return status;
     char *job_flags = format_job_flags(options);
     joiner.job_flags = job_flags;

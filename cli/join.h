@@ -25,7 +25,8 @@ struct joiner {
     const char *name, *dir;
     const char *job_flags; /* Those that must be the same on every machine. */
     struct address own;
-    bool own_is_given; /* Otherwise it follows from where the job's coordinator is. */
+    bool own_is_given;  /* Otherwise it follows from where the job's coordinator is. */
+    bool is_on_network; /* It has --key or --insecure, and so need not stay on loopback. */
 };
 
 /* Returns the exit status. */

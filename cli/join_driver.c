@@ -245,7 +245,7 @@ static void explain_live_coord(struct driver *driver, uint64_t waited_ms)
     error_set(&reason, "the coordinator on %s is alive, but does not answer at %s; %s", term->node,
               term->address,
               may_be_copying ? "it may still be copying the checkpoint for --init-from"
-              : is_local
+              : is_local || !driver->joiner->is_on_network
                   ? "for a job on several machines, give each one --key from `paceline keygen`"
                   : "check the firewall, and that machine's --listen or --advertise");
     /* Another machine's loopback will never be in reach. */

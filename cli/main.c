@@ -198,7 +198,11 @@ static bool check_operands(const struct command *command, const struct options *
                     command->name, command->file);
     if (command->operands != NO_OPERANDS && operands[0] != NULL)
         operands++;
-    return operands[0] == NULL || FAIL(error, "%s does not take '%s'", command->name, operands[0]);
+    bool may_be_job = operands[0] != NULL && strchr(operands[0], '/') != NULL &&
+                      (command->flag_sets & FLAGS_CLIENT) != 0;
+    return operands[0] == NULL ||
+           FAIL(error, "%s does not take '%s'%s", command->name, operands[0],
+                may_be_job ? "; name a job's folder or place with --dir" : "");
 }
 
 static int dispatch(const struct command *command, char **words)

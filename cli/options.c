@@ -306,7 +306,8 @@ bool options_parse(struct options *options, unsigned sets, bool program, char **
         } else {
             const struct flag *flag = take_flag(options, sets, &at, error);
             if (flag == NULL)
-                return false;
+                return options->operands_before_dashes > 1 && (sets & FLAGS_JOIN) != 0 &&
+                       FAIL(error, "%s; put -- before the program", error->text);
             given[flag - flags] = true;
         }
     }

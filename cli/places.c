@@ -8,16 +8,16 @@
 #include "common/s3/client.h"
 
 /* Any other URL would become a folder on this machine, and pass for a safe place. */
-static bool is_valid(const char *flag, const char *place, struct error *error)
+static bool is_valid(const char *place, struct error *error)
 {
     if (path_is_in_bucket(place))
         return s3_path_is_valid(path_absolute(place).text, error);
     size_t scheme = place == NULL ? 0 : strcspn(place, "/");
     bool is_url = scheme > 1 && place[scheme - 1] == ':' && place[scheme] == '/';
     return !is_url || FAIL(error,
-                           "%s cannot be a place of the form %.*s//; give a folder, or "
+                           "'%s' is no folder and no S3 bucket; give a folder, or "
                            "s3://BUCKET/PREFIX with the server's address in AWS_ENDPOINT_URL",
-                           flag, (int)scheme, place);
+                           place);
 }
 
 bool places_are_valid(const struct options *options, bool reads_bucket, struct error *error)
@@ -26,9 +26,8 @@ bool places_are_valid(const struct options *options, bool reads_bucket, struct e
         return FAIL(error, "this command needs a folder there, not a bucket; a job keeps its "
                            "checkpoints in one with " SHARED_DIR_NAME
                            ", or as the place of `paceline join`");
-    return is_valid("--dir", options->dir, error) && is_valid("--pool", options->pool, error) &&
-           is_valid(SHARED_DIR_NAME, options->checkpoint_dir, error) &&
-           is_valid("--init-from", options->init_from, error);
+    return is_valid(options->dir, error) && is_valid(options->pool, error) &&
+           is_valid(options->checkpoint_dir, error) && is_valid(options->init_from, error);
 }
 
 bool places_try_bucket(const struct options *options, bool has_nodes, struct error *error)

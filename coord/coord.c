@@ -88,6 +88,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     /* A new run may be of another program, whose maps mean something else. */
     maps_restore(coord, config->maps, new_run);
     if (!new_run) {
+        progress_restore(coord, &record->status);
         faults_restore(coord, &record->status);
         nodes_restore(coord, record);
         report_restart(coord, config);
@@ -304,6 +305,7 @@ static void advance(struct coord *coord)
     advance_change(coord);
 
     fault_report_advance(coord);
+    plan_events_report_surplus(coord);
     history_advance(coord);
     shutdown_advance(coord);
     /* One revision of the record holds all that has been decided. */

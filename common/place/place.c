@@ -81,8 +81,7 @@ static bool parse_record(const struct place *place, struct bytes bytes, struct p
                     "the record in %s has format version %lld, from a newer Paceline; "
                     "upgrade this one",
                     place->folder.text, version);
-    error_set(error, "it is not a Paceline job's");
-    return (version > 0 &&
+    return ((version > 0 || FAIL(error, "it is not a Paceline job's")) &&
             parse_term(json_object_get(record->json, "term"), &record->term, error)) ||
            FAIL(error,
                 "the record in %s is damaged: %s; move that folder away, and the job goes on from "

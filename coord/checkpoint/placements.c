@@ -174,11 +174,14 @@ void placements_report_losses(struct coord *coord, struct checkpoint *checkpoint
     struct checkpoint found = find_placements(coord, checkpoint);
     struct strbuf names = {""};
     unsigned lost = 0;
+    /* In a place, nodes' disks are scratch, and new ones are the rule. */
+    bool is_safe = context_has_place(coord) && checkpoint_is_on_shared_dir(checkpoint) &&
+                   shares_at(&found, SHARED_DIR_NAME) == shares_at(checkpoint, SHARED_DIR_NAME);
     if (!repairing)
         keep_absent(coord, checkpoint, &found);
     EACH (placement, checkpoint, placements) {
         uint64_t shares = placement->shares & ~shares_at(&found, placement->name);
-        if (shares == 0 || was_meant_to_go(coord, placement->name))
+        if (shares == 0 || is_safe || was_meant_to_go(coord, placement->name))
             continue;
         lost += (unsigned)__builtin_popcountll(shares);
         list_name(&names, placement->name);

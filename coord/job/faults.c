@@ -7,6 +7,7 @@
 #include "common/util/xalloc.h"
 #include "coord/job/checkpoints.h"
 #include "coord/job/kind.h"
+#include "coord/job/progress.h"
 
 /* Slots can move, and steps go on, before the death that caused it is reported. */
 enum { LATE_CAUSE_MS = 5000, MOST_CAUSES = 4 };
@@ -81,7 +82,8 @@ void faults_on_event(struct coord *coord, const struct event *event)
         add_cause(fault, event, cause);
     if (event->kind == EVENT_STATE_LOST) {
         fault->back_to = last_valid_step(coord);
-        fault->lost_steps += coord->job.head - min_u64(coord->job.head, fault->back_to);
+        uint64_t reached = progress_reached(coord);
+        fault->lost_steps += reached - min_u64(reached, fault->back_to);
     }
 }
 

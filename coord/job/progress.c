@@ -55,6 +55,16 @@ void progress_start_from(struct coord *coord, uint64_t step)
     coord->job.head = step;
 }
 
+void progress_restore(struct coord *coord, const struct status *stored)
+{
+    coord->job.former_head = stored->step;
+}
+
+uint64_t progress_reached(const struct coord *coord)
+{
+    return max_u64(coord->job.head, coord->job.former_head);
+}
+
 bool progress_follows_plan(const struct coord *coord, const struct plan *plan)
 {
     return plan->base.plan != 0 || (coord->job.started && !job_has_ended(plan->outcome));
@@ -74,6 +84,8 @@ void progress_on_plan(struct coord *coord, const struct plan *plan, bool is_live
         coord->job.furthest_head = step;
         coord->job.furthest_applied = min_u64(coord->job.furthest_applied, step);
     }
+    if (plan->base.plan != 0)
+        coord->job.former_head = 0;
     if (!progress_follows_plan(coord, plan))
         return;
     if (progress_is_set_back(coord, plan))

@@ -22,6 +22,12 @@ void progress_track_furthest(struct coord *coord);
 /* Puts the head at a checkpoint that was found before the job started. */
 void progress_start_from(struct coord *coord, uint64_t step);
 
+/* Takes the head that the last coordinator of this run had stored. */
+void progress_restore(struct coord *coord, const struct status *stored);
+
+/* The head, or the last coordinator's if that is further and no plan has gone back yet. */
+uint64_t progress_reached(const struct coord *coord);
+
 /* Whether a new plan puts the head at its recovery point. */
 bool progress_follows_plan(const struct coord *coord, const struct plan *plan);
 

@@ -46,9 +46,10 @@ struct job {
     char *failure_after_stop; /* Why the job is to fail once it has saved. */
 
     /* These are progress.c's. */
-    uint64_t head;    /* The number of steps that are known to be complete. */
-    uint64_t length;  /* The steps of a sharded stream, once a worker has found them. Else 0. */
-    bool has_stepped; /* In this run, the head has been beyond the newest checkpoint. */
+    uint64_t head;        /* The number of steps that are known to be complete. */
+    uint64_t former_head; /* As the last coordinator stored it, until a plan has a base. Else 0. */
+    uint64_t length;      /* The steps of a sharded stream, once a worker has found them. Else 0. */
+    bool has_stepped;     /* In this run, the head has been beyond the newest checkpoint. */
     struct progress progress;                 /* The latest loss and learning rate. */
     uint64_t furthest_head, furthest_applied; /* A stop that saves less than these loses work. */
     uint64_t redoing_from; /* The step that the job went back to, until it moves on. Or NEVER. */

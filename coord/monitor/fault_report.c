@@ -73,8 +73,8 @@ void fault_report_advance(struct coord *coord)
 {
     const struct fault *fault = &coord->faults.current;
     if (!fault->open || coord->goodput.running || coord->job.started ||
-        job_has_ended(coord->job.outcome) || !nodes_have_all_reported(coord) ||
-        generation_is_changing(coord))
+        coord->job.former_head > 0 || job_has_ended(coord->job.outcome) ||
+        !nodes_have_all_reported(coord) || generation_is_changing(coord))
         return;
     bool restarted = coord->membership.generation.number != fault->generation;
     fault_report_recovery(coord, restarted ? (double)(coord->now_ms - fault->since_ms) : 0);

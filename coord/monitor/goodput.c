@@ -47,7 +47,9 @@ void goodput_on_plan(struct coord *coord)
     goodput->running = true;
     goodput->resuming = goodput->step > 0;
     goodput->step = max_u64(goodput->step, plan->base.step);
-    goodput->at_ms = coord->now_ms;
+    /* A coordinator that found every node gone has been waiting since its start. */
+    bool has_waited = coord->faults.current.open && plan->source.shares_count > 0;
+    goodput->at_ms = has_waited ? coord->faults.current.since_ms : coord->now_ms;
 }
 
 /* How much of the time since the last known end of a step is lost, if `step` is reached at

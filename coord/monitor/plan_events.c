@@ -8,11 +8,13 @@
 #include "coord/job/checkpoints.h"
 #include "coord/job/events.h"
 #include "coord/job/kind.h"
+#include "coord/job/progress.h"
 #include "coord/job/resume.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
 #include "coord/membership/servers.h"
 #include "coord/monitor/goodput.h"
+#include "coord/plan/slots.h"
 
 #define STAYS_ENDED "to train on, make it longer or give --accept-changes"
 
@@ -122,8 +124,9 @@ static void report_end(struct coord *coord, const struct plan *plan)
             coord->job.record.early_end.step, text_is_set(plan->reason) ? ": " : "", plan->reason);
     else if (newest != NULL)
         events_emit(coord, EVENT_JOB_STOPPED, NULL, NULL,
-                    "stopped%s%s; start again with the same --dir to resume from step %" PRIu64,
-                    text_is_set(plan->reason) ? ": " : "", plan->reason, newest->id.state.step);
+                    "stopped%s%s; start again with the same %s to resume from step %" PRIu64,
+                    text_is_set(plan->reason) ? ": " : "", plan->reason,
+                    context_has_place(coord) ? "place" : "--dir", newest->id.state.step);
     else
         events_emit(coord, EVENT_JOB_STOPPED, NULL, NULL, "stopped%s%s",
                     text_is_set(plan->reason) ? ": " : "", plan->reason);
@@ -184,6 +187,13 @@ static void report_shards(struct coord *coord, bool from_nothing)
         events_emit(coord, EVENT_SHARDS_MOVED, NULL, NULL, "%s", describe_shards(plan).text);
 }
 
+static bool has_lost_steps(const struct coord *coord, bool from_nothing)
+{
+    const struct state_version *base = &coord->change.next.plan.base;
+    return (coord->job.trained && coord->job.head > base->step + !from_nothing) ||
+           (base->plan != 0 && coord->job.former_head > base->step + !from_nothing);
+}
+
 static void report_slots(struct coord *coord, bool from_nothing, bool rolls_back)
 {
     const struct plan *plan = &coord->change.next.plan;
@@ -193,11 +203,11 @@ static void report_slots(struct coord *coord, bool from_nothing, bool rolls_back
         events_emit(coord, EVENT_STATE_LOST, NULL, NULL,
                     "the state of step %" PRIu64 " cannot be trusted; going back to step %" PRIu64,
                     coord->job.head, plan->base.step);
-    else if (coord->job.trained && coord->job.head > plan->base.step + !from_nothing)
+    else if (has_lost_steps(coord, from_nothing))
         events_emit(coord, EVENT_STATE_LOST, NULL, NULL,
                     "no worker has the state of step %" PRIu64
                     " any more; going back to step %" PRIu64,
-                    coord->job.head, plan->base.step);
+                    progress_reached(coord), plan->base.step);
     if (holders > 0 && from_nothing &&
         (!coord->job.trained || planned_holders(before) == 0 ||
          (before->source.shares_count > 0 && plan->base.step < before->base.step))) {
@@ -216,6 +226,8 @@ void plan_events_emit(struct coord *coord, bool from_nothing, bool rolls_back)
     /* Such a plan has no base, and "from step 0" would read as a rollback. */
     if (holders == 0 && job_has_ended(plan->outcome))
         events_emit(coord, EVENT_PLAN, NULL, NULL, "plan %u: the job ends", plan->number);
+    else if (holders == 0 && plan->base.plan == 0)
+        events_emit(coord, EVENT_PLAN, NULL, NULL, "plan %u: no worker trains", plan->number);
     else
         events_emit(coord, EVENT_PLAN, NULL, NULL,
                     "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,
@@ -228,5 +240,31 @@ void plan_events_emit(struct coord *coord, bool from_nothing, bool rolls_back)
         report_shards(coord, from_nothing);
     } else {
         report_slots(coord, from_nothing, rolls_back);
+    }
+}
+
+static bool only_follows(const struct node *node)
+{
+    EACH (worker, node->heartbeat, workers)
+        if (worker->admitted && !node->had_slots && node_is_connected(node))
+            return true;
+    return false;
+}
+
+void plan_events_report_surplus(struct coord *coord)
+{
+    const struct plan *plan = &coord->change.current.plan;
+    if (coord->change.phase != PHASE_STEADY || plan->holders == 0 || plan_has_servers(plan) ||
+        job_has_ended(coord->job.outcome) ||
+        plan->holders < slots_most_holders(&coord->job.record.spec, plan))
+        return;
+    EACH (node, &coord->membership, nodes) {
+        if (node->told_surplus || !only_follows(node))
+            continue;
+        node->told_surplus = true;
+        events_emit(coord, EVENT_WARNING, node->name, NULL,
+                    "%s only follows until a worker is lost, since a step has work for no more "
+                    "than %u worker%s",
+                    node->name, plan->holders, plural(plan->holders));
     }
 }

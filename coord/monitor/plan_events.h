@@ -8,4 +8,7 @@
  * live one. Call this before the head follows that plan. */
 void plan_events_emit(struct coord *coord, bool from_nothing, bool rolls_back);
 
+/* Warns once of each node that adds no speed, as every slot has a worker already. */
+void plan_events_report_surplus(struct coord *coord);
+
 #endif

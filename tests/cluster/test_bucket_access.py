@@ -174,9 +174,9 @@ def test_each_mistake_has_its_own_message_before_anything_starts(lab, bucket):
 
 def test_a_place_that_cannot_work_is_refused_without_a_request(lab, bucket):
     cases = {
-        "gs://jobs/a": "cannot be a place of the form gs://",
-        "S3://jobs/a": "cannot be a place of the form S3://",
-        "s3:/jobs/a": "cannot be a place of the form s3://",
+        "gs://jobs/a": "'gs://jobs/a' is no folder and no S3 bucket",
+        "S3://jobs/a": "'S3://jobs/a' is no folder",
+        "s3:/jobs/a": "'s3:/jobs/a' is no folder",
         "s3://": "a bucket's name",
         "s3://127.0.0.1:9000/jobs": "a bucket's name",
         "s3://jobs/a/../b": "leave those out",

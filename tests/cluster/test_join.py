@@ -165,10 +165,16 @@ def test_all_are_lost_at_once_and_a_new_one_resumes(lab, job):
         lab.kill(pid, signal.SIGSTOP)
     for each in machines:
         each.lose()
-    lab.wait_status(lambda s: "not running" in s["reason"], "that nothing runs")
+    complaint = lab.ask("stop", "--dir", lab.dir).stderr
+    assert "no job is running" in complaint or "nothing is listening" in complaint
+    stored = lab.wait_status(lambda s: "not running" in s["reason"], "that nothing runs")["step"]
     job.join("d")
     job.finish("d", loses_steps=True)
-    assert lab.events("job_resumed")[-1]["step"] >= saved
+    resumed = lab.events("job_resumed")[-1]["step"]
+    assert resumed >= saved
+    fault = lab.events("fault")[-1]
+    assert fault["lost_steps"] == max(0, stored - resumed)
+    assert fault["lost_seconds"] > 9, "the wait for the old machines counts"
 
 
 @EVERY_PLACE
@@ -199,6 +205,7 @@ def test_sigterm_on_every_machine_saves_to_the_place(lab, job):
     job.join("d")
     job.finish("d")
     assert lab.events("job_resumed")[-1]["step"] == status["step"]
+    assert not lab.events("checkpoint_problem"), "new disks are the rule"
 
 
 @pytest.mark.parametrize("held", [r"\.safetensors", "record"])

@@ -79,6 +79,7 @@ def test_a_bucket_that_cannot_work_is_named_at_the_start(lab, bucket, rules, var
         (["--", COUNTER], "needs one place"),
         (["python", "train.py"], "needs one place"),
         (["place"], "a program after --"),
+        (["place", "python", "train.py", "--lr", "3"], "put -- before the program"),
         (["gs://bucket/job", "--", COUNTER], "AWS_ENDPOINT_URL"),
         (["place", "--dir", "place", "--", COUNTER], "cannot be the place"),
         (["place", "--listen", "0.0.0.0:0", "--", COUNTER], "--key"),
@@ -101,6 +102,14 @@ def test_a_machine_with_other_options_or_another_key_is_refused(lab, job):
     assert job.terms() == [1]
     assert "last stored" in lab.do("status", "--dir", lab.dir, "--key", "other.key")
     job.finish("a")
+
+
+def test_a_machine_that_adds_no_speed_is_told_so(lab, job):
+    job.settings |= {"batch": 8, "micro": 8}
+    job.start("a")
+    job.join("b")
+    (warning,) = wait_for(lambda: lab.events("warning"), "a warning")
+    assert "b only follows" in warning["text"]
 
 
 def test_machines_need_no_name_and_one_scratch_folder_serves_many_jobs(lab):

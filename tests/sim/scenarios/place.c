@@ -212,6 +212,8 @@ static void place_falls_behind(struct sim *sim)
         place_lose_machine(sim, node, true);
     sim->shared_dir.full = false;
     EXPECT(said(sim, published == 0 ? "training for" : "resuming from the checkpoint of step 5 "));
+    if (!said(sim, "any more; going back to step"))
+        sim_fail(sim, "the steps that went with the machines are not reported");
     /* An exit save below the lost checkpoints must not be taken for an old one. */
     sim->quit_at = published + 4;
     sim->may_stop = true;
