@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import signal
 import time
 import uuid
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from bucket import VARIABLES, start_server, time_boto
 from command import in_turns, make_parser, print_table, spread
-from trial import FAULT_STEP, SETTLE_SECONDS, Trial, new_trial
+from trial import SETTLE_SECONDS, Trial, new_trial
 
 NAMES = "abc"
 # A machine that loses power closes no connection, and so looks like a frozen one.
@@ -33,10 +34,6 @@ def signal_all(pids: list[int], number: signal.Signals) -> None:
             os.kill(pid, number)
 
 
-def steps_since(trial: Trial, name: str, moment: float) -> int:
-    return sum(each > moment for its in trial.clocks(f"{name}.0").values() for each in its)
-
-
 def time_takeover(build: Path, number: signal.Signals) -> float:
     with new_trial(signal.SIGKILL) as trial:
         trial.variables |= VARIABLES | {"OMP_NUM_THREADS": "1"}
@@ -45,19 +42,23 @@ def time_takeover(build: Path, number: signal.Signals) -> float:
         for name in NAMES:
             trial.start(*words, "--name", name, "--dir", trial.folder / name, "--", *trainer)
             trial.wait_for(lambda: "a coordinates" in trial.output(), "the first term began")
-        trial.wait_for(lambda: min(steps_since(trial, n, 0) for n in NAMES) > FAULT_STEP, "steps")
+        trial.wait_for(lambda: "on 3 workers" in trial.output(), "the steps began")
+        time.sleep(SETTLE_SECONDS)
         machine = tree_of(trial.processes[0].pid)
         struck = time.monotonic()
         if number == signal.SIGKILL:
             signal_all(machine, signal.SIGSTOP)
         signal_all(machine[:1] if number == signal.SIGTERM else machine, number)
         trial.wait_for(lambda: "in term 2" in trial.output(), "another took over")
-        moment = time.monotonic()
-        trial.wait_for(lambda: min(steps_since(trial, n, moment) for n in NAMES[1:]), "steps")
+        trial.wait_for(lambda: re.search("(on|with) 2 workers", trial.output()), "the slots moved")
         back = time.monotonic()
         time.sleep(2 * SETTLE_SECONDS)
         if number == signal.SIGSTOP:
             signal_all(machine, signal.SIGKILL)
+        # A worker writes its clock when it exits.
+        trial.forget(machine[0])
+        signal_all([each.pid for each in trial.processes], signal.SIGTERM)
+        trial.wait()
         return trial.longest_pause([f"{name}.0" for name in NAMES[1:]], struck, back)
 
 
