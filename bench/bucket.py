@@ -70,7 +70,7 @@ def time_reading(build: Path, place: str) -> float:
 
 
 def main() -> None:
-    options = make_parser("bucket", __doc__, runs=3).parse_args()
+    options = make_parser("bucket", __doc__, runs=5).parse_args()
     python = options.build.parent / "venv/bin/python"
     bucket: Figures = defaultdict(list)
     folder: Figures = defaultdict(list)
