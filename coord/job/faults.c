@@ -72,7 +72,8 @@ void faults_on_event(struct coord *coord, const struct event *event)
     bool moves = event->kind == EVENT_SLOTS_MOVED ||
                  (event->kind == EVENT_WORKER_BENCHED && kind_of_job(coord)->lockstep);
     bool under_way = coord->goodput.running || kind_has_fixed_ranks(coord) ||
-                     event->kind == EVENT_COORDINATOR_RESTARTED;
+                     event->kind == EVENT_COORDINATOR_RESTARTED ||
+                     (fault->open && coord->job.former_head > 0);
     if (!under_way || coord->goodput.closed || !(caused || moves || fault->open))
         return;
     open_fault(coord);

@@ -25,7 +25,6 @@ struct node {
     uint64_t hung_up_ms;
     bool was_long_silent; /* `heard_at_ms` is from before this coordinator began. */
     bool is_inherited;    /* It was a member under the last coordinator. */
-    bool told_surplus;    /* A warning has said that it only follows. */
     bool had_slots; /* In the last plan with a recovery point, so it may still have that state. */
     struct range ranks;
     bool ranked;            /* Until this is set, `ranks` are those of its last start. */

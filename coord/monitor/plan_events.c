@@ -259,9 +259,9 @@ void plan_events_report_surplus(struct coord *coord)
         plan->holders < slots_most_holders(&coord->job.record.spec, plan))
         return;
     EACH (node, &coord->membership, nodes) {
-        if (node->told_surplus || !only_follows(node))
+        if (node->history.told_surplus || !only_follows(node))
             continue;
-        node->told_surplus = true;
+        node->history.told_surplus = true;
         events_emit(coord, EVENT_WARNING, node->name, NULL,
                     "%s only follows until a worker is lost, since a step has work for no more "
                     "than %u worker%s",

@@ -31,6 +31,7 @@ struct node_history {
     uint64_t metrics_acked;
     bool has_state[MAX_NODE_WORKERS]; /* The database has been sent this worker's `state`. */
     uint8_t state[MAX_NODE_WORKERS];
+    bool told_surplus; /* A warning has said that the node only follows. */
 };
 
 struct history_recorder {
