@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bucket import VARIABLES, start_server, time_boto
 from command import in_turns, make_parser, print_table, spread
-from trial import SETTLE_SECONDS, Trial, new_trial
+from trial import SETTLE_SECONDS, new_trial
 
 NAMES = "abc"
 # A machine that loses power closes no connection, and so looks like a frozen one.
