@@ -1,6 +1,7 @@
 /* A real GPU: its context, memory, kernels and streams. */
 #include "gpu/cuda_device.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 /* Enough blocks to fill the largest GPU several times over. */
@@ -233,8 +234,12 @@ void device_close(struct device *device)
 {
     struct cuda_device *cuda = (struct cuda_device *)device;
     if (cuda != NULL && cuda->context != NULL) {
-        if (!collectives_close(cuda))
+        if (!collectives_close(cuda)) {
+            /* NCCL may still use it, so it is kept, and kept reachable, until the process exits. */
+            static struct cuda_device *_Atomic abandoned;
+            cuda->abandoned_before = atomic_exchange(&abandoned, cuda);
             return;
+        }
         bool current = cuda->driver.cuCtxPushCurrent(cuda->context) == CUDA_SUCCESS;
         strip(cuda);
         if (current)

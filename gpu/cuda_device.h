@@ -54,6 +54,7 @@ struct cuda_device {
     struct pin *pins;
 
     struct collectives nccl;
+    struct cuda_device *abandoned_before; /* See device_close(). */
 };
 
 /* Makes the GPU's context current, until cuda_leave(). NULL if the GPU has failed. */
