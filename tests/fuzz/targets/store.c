@@ -21,6 +21,13 @@ static void restart(struct service *service)
     store_handle(service->store, &(struct message){.type = MSG_STAT_CHECK});
 }
 
+/* The place stays in its first term, and cannot be read while the disk is full. */
+static bool read_term(struct disk *disk, const char *place, uint64_t *term, struct error *error)
+{
+    *term = 1;
+    return !((struct memory_disk *)disk)->full || FAIL(error, "cannot read %s", place);
+}
+
 static void rot(const struct memory_disk *disk, const struct cue *cue)
 {
     if (disk->files_count == 0)
@@ -59,6 +66,7 @@ static void read_everything(struct service *service)
 static void play(const struct scene *scene)
 {
     struct service service = {.disk = memory_disk_new()};
+    service.disk.disk.read_term = read_term;
     restart(&service);
     EACH (cue, scene, cues)
         take_cue(&service, cue);
