@@ -232,21 +232,17 @@ bool catalog_client_refresh(struct catalog_client *catalog_client, struct ask_ca
     return true;
 }
 
-/* It has every checkpoint whole, so only a repair needs the running job. A record that cannot be
- * read must not keep anyone from the checkpoints. */
+/* It has every checkpoint whole, so only a repair needs the running job. Only the record tells
+ * which saves the job has withdrawn. */
 static bool look_in_place(struct catalog_client *catalog_client, struct ask_catalog request)
 {
     struct client *client = &catalog_client->client;
-    struct error error;
     if (request.verification != 0 && client_is_live(client) &&
         catalog_client_refresh(catalog_client, request))
         return true;
-    struct database *database = client_open_database(client, &error);
-    if (database != NULL)
-        database_read_record(database, &catalog_client->places_record, catalog_client->arena,
-                             &error);
-    database_close(database);
-    return look_in_folders(catalog_client, NULL, client->dir, request.verification != 0);
+    return place_reader_decode(&client->reader, &catalog_client->places_record,
+                               catalog_client->arena, &client->error) &&
+           look_in_folders(catalog_client, NULL, client->dir, request.verification != 0);
 }
 
 bool catalog_client_open(struct catalog_client *catalog_client, const struct options *options,
@@ -256,7 +252,7 @@ bool catalog_client_open(struct catalog_client *catalog_client, const struct opt
         (struct catalog_client){.disk = disk_any(NULL), .arena = or_abort(arena_new())};
     client_open(&catalog_client->client, options);
     const char *dir = catalog_client->client.dir;
-    if (catalog_client->client.place != NULL)
+    if (client_has_place(&catalog_client->client))
         return look_in_place(catalog_client, request);
     if (dir != NULL && options->dir == NULL && options->checkpoint_dir != NULL)
         dir = NULL;

@@ -15,89 +15,39 @@
 
 enum { PATIENCE_MS = 5000, REPEAT_MS = 250, PROBE_AFTER_MS = 500, STARTING_PAUSE_MS = 20 };
 
-/* A place is read at most this often. If its record looks old, its coordinator is still asked, but
- * briefly, since that may be the fault of a clock. */
-enum { READ_PLACE_MS = 500, SHORT_PATIENCE_MS = 750 };
-
-static bool is_place(const char *dir)
-{
-    return path_is_in_bucket(dir) ||
-           (access(path_format("%s/" PLACE_FOLDER, dir).text, F_OK) == 0 &&
-            access(path_format("%s/" DATABASE_FILE, dir).text, F_OK) != 0);
-}
-
-/* The address in a copy is the original job's, which must not get this command. But the same folder
- * may be mounted under another path here, and then its record goes on changing. */
-static void tell_copy_from_original(struct client *client, struct place_record *record)
-{
-    struct place_record later;
-    struct error ignored;
-    uint64_t deadline_ms = clock_now_ms() + RENEW_MS + 2 * (uint64_t)READ_PLACE_MS;
-    while (!client->has_read && !record->term.is_over && record->age_ms < EXPIRY_MS &&
-           !client->is_original && clock_now_ms() < deadline_ms) {
-        poll(NULL, 0, READ_PLACE_MS);
-        client->is_original = place_read_record(client->place, &later, &ignored) &&
-                              later.term.id == record->term.id &&
-                              later.term.writes > record->term.writes;
-        json_decref(later.json);
-    }
-    if (!client->is_original)
-        record->term = (struct term){record->term.id, .is_over = true};
-}
-
-/* A record that has once been read stands while the place is out of reach. */
-static bool read_place(struct client *client, struct error *error)
-{
-    struct place_record record;
-    struct error failure;
-    if (client->read_at_ms != 0 && clock_now_ms() < client->read_at_ms + READ_PLACE_MS)
-        return client->has_read;
-    if (place_read_record(client->place, &record, &failure)) {
-        if (mirror_is_copy(client->place, &record) && !client->is_original)
-            tell_copy_from_original(client, &record);
-        json_decref(client->record.json);
-        client->record = record;
-        client->has_read = true;
-    } else {
-        *error = failure;
-    }
-    client->read_at_ms = clock_now_ms();
-    return client->has_read;
-}
+/* If a place's record looks old, its coordinator is still asked, but briefly, since that may be the
+ * fault of a clock. */
+enum { SHORT_PATIENCE_MS = 750 };
 
 static bool has_open_term(struct client *client)
 {
-    return read_place(client, &client->error) && client->record.term.id != 0 &&
-           !client->record.term.is_over;
+    return place_reader_refresh(&client->reader, &client->error) &&
+           client->reader.record.term.id != 0 && !client->reader.record.term.is_over;
 }
 
 static bool explain_no_job(struct client *client)
 {
-    return client->place != NULL && !client->has_read
+    return client_has_place(client) && !client->reader.has_read
                ? false
                : FAIL(&client->error, "no job is running in %s", client->dir);
 }
 
 struct database *client_open_database(struct client *client, struct error *error)
 {
-    enum { TRIES = 3 };
-    if (client->place == NULL)
-        return database_open(client->dir, false, error);
-    struct database *database = NULL;
-    for (int i = 0; i < TRIES && database == NULL; i++) {
-        client->read_at_ms = i == 0 ? client->read_at_ms : 0;
-        if (!read_place(client, &client->error)) {
-            *error = client->error;
-            return NULL;
-        }
-        if (client->record.json == NULL) {
-            error_set(error, "there is no job in %s; give --dir the place of `paceline join`",
-                      client->dir);
-            return NULL;
-        }
-        database = mirror_load(client->place, &client->record, NULL, error);
-    }
-    return database;
+    return client_has_place(client) ? place_reader_load(&client->reader, error)
+                                    : database_open(client->dir, false, error);
+}
+
+static bool read_stored_record(struct client *client, struct record *record, struct arena *arena,
+                               struct error *error)
+{
+    if (client_has_place(client))
+        return place_reader_decode(&client->reader, record, arena, error) &&
+               place_reader_has_job(&client->reader, error);
+    struct database *database = database_open(client->dir, false, error);
+    bool ok = database != NULL && database_read_record(database, record, arena, error);
+    database_close(database);
+    return ok;
 }
 
 void client_open(struct client *client, const struct options *options)
@@ -105,16 +55,15 @@ void client_open(struct client *client, const struct options *options)
     *client = (struct client){options, .net = net_new(&client->key)};
     if (options->coord.host[0] == '\0')
         client->dir = options_dir(options);
-    if (client->dir != NULL && is_place(client->dir))
-        client->place = place_open(client->dir, NULL);
+    if (client->dir != NULL)
+        place_reader_open(&client->reader, client->dir);
 }
 
 int client_close(struct client *client, bool ok)
 {
     net_close(client->socket);
     net_free(client->net);
-    place_close(client->place);
-    json_decref(client->record.json);
+    place_reader_close(&client->reader);
     if (ok && (fflush(stdout) != 0 || ferror(stdout)))
         ok = FAIL(&client->error, "cannot write the output: %s", strerror(errno));
     if (!ok)
@@ -134,15 +83,15 @@ bool client_write(struct client *client, const char *path, const char *text)
 /* One coordinator may just have resigned, and the next be about to take over. */
 static bool is_being_handed_over(const struct client *client)
 {
-    const struct place_record *record = &client->record;
+    const struct place_record *record = &client->reader.record;
     return record->term.is_over && !job_has_ended(record->term.outcome) &&
            record->term.nodes_up > 0 && record->age_ms < EXPIRY_MS;
 }
 
 bool client_is_live(struct client *client)
 {
-    if (client->place != NULL)
-        return has_open_term(client) ? client->record.age_ms < EXPIRY_MS ||
+    if (client_has_place(client))
+        return has_open_term(client) ? client->reader.record.age_ms < EXPIRY_MS ||
                                            (client->answered_at_ms != 0 &&
                                             clock_now_ms() < client->answered_at_ms + PATIENCE_MS)
                                      : is_being_handed_over(client);
@@ -153,12 +102,12 @@ bool client_is_live(struct client *client)
 
 static bool find_contact(struct client *client, struct contact *contact)
 {
-    if (client->place == NULL)
+    if (!client_has_place(client))
         return contact_read(options_dir(client->options), contact, &client->error);
     if (!has_open_term(client))
         return explain_no_job(client);
-    contact->job_id = client->record.term.job_id;
-    return address_parse(client->record.term.address, &contact->coord, &client->error);
+    contact->job_id = client->reader.record.term.job_id;
+    return address_parse(client->reader.record.term.address, &contact->coord, &client->error);
 }
 
 /* A job that is just starting has no contact yet, or still its last run's. */
@@ -239,7 +188,7 @@ struct message *client_ask(struct client *client, const struct message *request,
     struct message addressed = *request;
     struct address numeric;
     for (client->refused = false; !client->refused && clock_now_ms() < began_ms + PATIENCE_MS;) {
-        if (!client_is_live(client) && !(client->place != NULL && has_open_term(client) &&
+        if (!client_is_live(client) && !(client_has_place(client) && has_open_term(client) &&
                                          clock_now_ms() < began_ms + SHORT_PATIENCE_MS)) {
             explain_no_job(client);
             return NULL;
@@ -301,17 +250,16 @@ struct message *client_status(struct client *client)
     struct message *message =
         client_ask(client, &(struct message){.type = MSG_ASK_STATUS}, MSG_STATUS);
     bool is_refused = message == NULL && client->refused && client_is_live(client);
-    if (message != NULL || client->dir == NULL || (is_refused && client->place == NULL))
+    if (message != NULL || client->dir == NULL || (is_refused && !client_has_place(client)))
         return message;
     if (is_refused)
         log_warning("%s", client->error.text);
     bool live = client_is_live(client);
     struct error error;
     struct record record;
-    struct database *database = client_open_database(client, &error);
     message = xcalloc(1, sizeof *message);
     *message = (struct message){MSG_STATUS, .arena = or_abort(arena_new()), .references = 1};
-    if (database != NULL && database_read_record(database, &record, message->arena, &error)) {
+    if (read_stored_record(client, &record, message->arena, &error)) {
         message->status = record.status;
         client->job_was_cut_short = !live && !job_has_ended(record.status.state);
         mark_as_past(&message->status, live);
@@ -321,7 +269,6 @@ struct message *client_status(struct client *client)
         message_unref(message);
         message = NULL;
     }
-    database_close(database);
     return message;
 }
 

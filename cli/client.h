@@ -3,9 +3,9 @@
 #define PACE_CLI_CLIENT_H
 
 #include "cli/options.h"
+#include "cli/place_reader.h"
 #include "common/net/contact.h"
 #include "common/net/net.h"
-#include "coord/database/mirror.h"
 
 struct client {
     const struct options *options;
@@ -18,13 +18,15 @@ struct client {
     struct address dialled;
     bool job_was_cut_short; /* By the stored status, which client_status() calls stopped. */
     struct error error;
-    /* These are for a --dir that is the place of a job. */
-    struct place *place;
-    struct place_record record;
-    bool has_read;
-    bool is_original; /* Though it was written under another path. */
-    uint64_t read_at_ms, answered_at_ms;
+    struct place_reader reader;
+    uint64_t answered_at_ms;
 };
+
+/* Whether --dir is the place of a job. */
+static inline bool client_has_place(const struct client *client)
+{
+    return client->reader.place != NULL;
+}
 
 void client_open(struct client *client, const struct options *options);
 

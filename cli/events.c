@@ -1,6 +1,7 @@
 /* `paceline events`. */
 #include <poll.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "cli/client.h"
@@ -15,6 +16,7 @@ enum { FOLLOW_MS = 200 };
 struct reader {
     struct client client;
     struct database *database; /* NULL if the coordinator is asked. */
+    struct strbuf loaded_tag;  /* Of the record in a place that it was loaded from. */
     uint64_t after;
     bool ended; /* The last run that has been read of. */
 };
@@ -79,8 +81,10 @@ static int print_page(struct reader *reader)
         page = answer != NULL ? answer->events : page;
     }
     /* A place lacks only the last seconds, and can be read from outside the job's network. */
-    if (answer == NULL && reader->database == NULL && client->place != NULL)
+    if (answer == NULL && reader->database == NULL && client_has_place(client)) {
         reader->database = client_open_database(client, &client->error);
+        reader->loaded_tag = client->reader.record.tag;
+    }
     bool ok = answer != NULL ||
               (reader->database != NULL &&
                database_read_events(reader->database, reader->after, &page, arena, &client->error));
@@ -97,11 +101,17 @@ static bool print_news(struct reader *reader)
     do
         count = print_page(reader);
     while (count == EVENTS_PER_PAGE);
-    if (reader->client.place != NULL) {
-        database_close(reader->database);
-        reader->database = NULL;
-    }
     return count >= 0;
+}
+
+/* What was loaded from a place is of use until its record changes. */
+static void drop_outdated(struct reader *reader)
+{
+    struct place_reader *place = &reader->client.reader;
+    if (place->place == NULL || strcmp(reader->loaded_tag.text, place->record.tag.text) == 0)
+        return;
+    database_close(reader->database);
+    reader->database = NULL;
 }
 
 /* An end that is there at first may be that of an earlier run. */
@@ -112,6 +122,7 @@ static bool follow(struct reader *reader)
     for (bool live = true; live && fflush(stdout) == 0;) {
         poll(NULL, 0, FOLLOW_MS);
         live = client_is_live(&reader->client);
+        drop_outdated(reader);
         if (!print_news(reader))
             return reader->ended;
         if (reader->ended && (!ended_before || reader->after > first))
@@ -128,9 +139,9 @@ int command_events(const struct options *options)
     struct reader reader = {0};
     struct client *client = &reader.client;
     client_open(client, options);
-    if (client->dir != NULL && client->place == NULL)
+    if (client->dir != NULL && !client_has_place(client))
         reader.database = database_open(client->dir, false, &client->error);
-    bool ok = (reader.database != NULL || client->place != NULL || client_is_live(client)) &&
+    bool ok = (reader.database != NULL || client_has_place(client) || client_is_live(client)) &&
               print_news(&reader) && (!options->follow || follow(&reader));
     database_close(reader.database);
     return client_close(client, ok);

@@ -119,13 +119,27 @@ static int find_own_address(struct joiner *joiner)
     return 0;
 }
 
+/* Machines that each have a folder of that name never hear of each other, and each would train a
+ * job of its own. --min-nodes makes them wait instead. */
+static bool may_be_shared(const struct joiner *joiner, struct error *error)
+{
+    const char *path = place_path(joiner->place);
+    return path_is_in_bucket(path) || address_is_loopback(&joiner->own) ||
+           joiner->options->min_nodes > 0 || !folder_is_local(path) ||
+           FAIL(error,
+                "%s is on this machine's own disk, where other machines would not find the job; "
+                "choose a bucket or a network file system, or if they do share this folder, say "
+                "with --min-nodes how many to wait for",
+                path);
+}
+
 static bool try_place(const struct joiner *joiner, struct error *error)
 {
     const char *path = place_path(joiner->place);
     bool ok = places_try_bucket(joiner->options, true, error) && is_above_saves(path, error) &&
               (folder_lock_holder(path, JOIN_LOCK) == 0 ||
                FAIL(error, "%s is another's --dir; give the job a place of its own", path)) &&
-              place_check(joiner->place, error);
+              place_check(joiner->place, error) && may_be_shared(joiner, error);
     buckets_disconnect();
     return ok;
 }

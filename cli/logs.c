@@ -130,7 +130,7 @@ int command_logs(const struct options *options)
     }
     if (search.shown > 0)
         return client_close(&client, true);
-    if (client.place != NULL && !client_is_live(&client)) {
+    if (client_has_place(&client) && !client_is_live(&client)) {
         error_set(&client.error,
                   "no job is running in %s, and the logs stay on each machine; give "
                   "--dir the scratch folder of a `paceline join`",

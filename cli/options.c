@@ -88,7 +88,7 @@ static const struct flag flags[] = {
     {"insecure", NULL, FLAGS_COORD | ANY_NODE, SWITCH, AT(insecure),
      .help = "listen beyond loopback, with no authentication or encryption"},
     {"min-nodes", "N", FLAGS_COORD | FLAGS_JOIN, NUMBER, AT(min_nodes),
-     "nodes to wait for before the first step", 1, MAX_NODES, 1},
+     "nodes to wait for before the first step (default: 1)", 1, MAX_NODES},
     {"dir", "DIR", FLAGS_DIR, TEXT, AT(dir), .help = "the job's folder (default: " DEFAULT_DIR ")"},
     {"dir", "DIR", FLAGS_NODE, TEXT, AT(dir),
      .help = "its logs and checkpoint shares (default: " DEFAULT_DIR "/nodes/NAME)"},

@@ -54,8 +54,8 @@ static void tell_outcome(const struct status *status)
 
 static bool is_taken(struct client *client, uint64_t term)
 {
-    if (client->place != NULL)
-        return client_is_live(client) && client->record.term.id == term;
+    if (client_has_place(client))
+        return client_is_live(client) && client->reader.record.term.id == term;
     return client->dir != NULL && (folder_lock_holder(client->dir, RUN_LOCK) != 0 ||
                                    folder_lock_holder(client->dir, COORD_LOCK) != 0);
 }
@@ -63,7 +63,7 @@ static bool is_taken(struct client *client, uint64_t term)
 /* So that the job can be started again as soon as `stop` has returned. */
 static void wait_until_free(struct client *client)
 {
-    uint64_t term = client->record.term.id;
+    uint64_t term = client->reader.record.term.id;
     fflush(stdout);
     for (int turn = 0; is_taken(client, term); turn++) {
         if (turn == LONG_EXIT_MS / EXIT_POLL_MS)

@@ -4,14 +4,31 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <linux/magic.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "common/util/xalloc.h"
+
+#define ZFS_SUPER_MAGIC 0x2fc12fc1
+
+bool folder_is_local(const char *path)
+{
+    static const uint32_t local[] = {EXT4_SUPER_MAGIC,     XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                     F2FS_SUPER_MAGIC,     ZFS_SUPER_MAGIC, TMPFS_MAGIC,
+                                     OVERLAYFS_SUPER_MAGIC};
+    struct statfs disk = {0};
+    statfs(path, &disk);
+    for (size_t i = 0; i < COUNT_OF(local); i++)
+        if ((uint32_t)disk.f_type == local[i])
+            return true;
+    return false;
+}
 
 bool folder_sync(const char *path, struct error *error)
 {

@@ -25,6 +25,9 @@ bool folder_make(const char *path, struct error *error);
 /* The same, and closes it to other users if it is empty. */
 bool folder_make_private(const char *dir, struct error *error);
 
+/* Whether it is on a file system that is known to be this machine's own. */
+bool folder_is_local(const char *path);
+
 /* Makes the names in a folder durable. */
 bool folder_sync(const char *path, struct error *error);
 

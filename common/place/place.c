@@ -71,6 +71,14 @@ static bool parse_term(const json_t *json, struct term *term, struct error *erro
     return ok;
 }
 
+bool place_fail_as_damaged(const struct place *place, struct error *error)
+{
+    return FAIL(error,
+                "the record in %s is damaged: %s; move that folder away, and every checkpoint in "
+                "the place counts",
+                place->folder.text, error->text);
+}
+
 static bool parse_record(const struct place *place, struct bytes bytes, struct place_record *record,
                          struct error *error)
 {
@@ -83,10 +91,7 @@ static bool parse_record(const struct place *place, struct bytes bytes, struct p
                     place->folder.text, version);
     return ((version > 0 || FAIL(error, "it is not a Paceline job's")) &&
             parse_term(json_object_get(record->json, "term"), &record->term, error)) ||
-           FAIL(error,
-                "the record in %s is damaged: %s; move that folder away, and the job goes on from "
-                "its checkpoints",
-                place->folder.text, error->text);
+           place_fail_as_damaged(place, error);
 }
 
 bool place_read_record(struct place *place, struct place_record *record, struct error *error)

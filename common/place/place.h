@@ -34,6 +34,9 @@ struct place_record {
 
 bool place_read_record(struct place *place, struct place_record *record, struct error *error);
 
+/* Adds the remedy to an error that says what is wrong with the record. Always false. */
+bool place_fail_as_damaged(const struct place *place, struct error *error);
+
 /* Replaces the version `held` with `json` under that term, and updates `held`. With WRITE_AGAIN,
  * there is an error, and only the same call can tell whether the write has happened. */
 enum write_verdict place_write_record(struct place *place, struct place_record *held,

@@ -1,11 +1,9 @@
 #include "coord/database/database.h"
 
 #include <errno.h>
-#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 #include <utlist.h>
 
@@ -16,8 +14,6 @@
 /* A later format gets the next number, and a migration from this one. */
 #define FORMAT_VERSION 1
 #define APPLICATION_ID 1346454341 /* "PACE" */
-
-#define ZFS_SUPER_MAGIC 0x2fc12fc1
 
 #define REMEDY "move it away, and the job goes on from its checkpoints"
 
@@ -107,15 +103,7 @@ static bool check_format(const struct database *database, bool writer, struct er
  * memory, and locks other SQLite programs out. Paceline's readers need neither. */
 static const char *choose_vfs(const char *dir)
 {
-    static const uint32_t local[] = {EXT4_SUPER_MAGIC,     XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
-                                     F2FS_SUPER_MAGIC,     ZFS_SUPER_MAGIC, TMPFS_MAGIC,
-                                     OVERLAYFS_SUPER_MAGIC};
-    struct statfs disk = {0};
-    statfs(dir, &disk);
-    for (size_t i = 0; i < COUNT_OF(local); i++)
-        if ((uint32_t)disk.f_type == local[i])
-            return "unix";
-    return "unix-excl";
+    return folder_is_local(dir) ? "unix" : "unix-excl";
 }
 
 static struct database *database_new(const char *dir)
@@ -254,8 +242,11 @@ bool database_has_moved(struct database *database)
     return database->copy != NULL && database_copy_has_moved(database->copy);
 }
 
-static bool record_is_valid(const struct record *record, struct error *error)
+bool record_from_json(const json_t *json, struct record *record, struct arena *arena,
+                      struct error *error)
 {
+    if (!json_to_struct(&record_schema, json, record, arena, error))
+        return false;
     EACH (checkpoint, record, checkpoints)
         if (checkpoint->files_count == 0 || checkpoint->files_count > MAX_SHARES)
             return FAIL(error, "a checkpoint has %u shares", checkpoint->files_count);
@@ -273,8 +264,7 @@ bool database_read_record(struct database *database, struct record *record, stru
     if (status == SQLITE_ROW) {
         json_t *json = json_loads((const char *)sqlite3_column_text(statement, 0), 0, NULL);
         error_set(error, "it is not JSON");
-        ok = (json != NULL && json_to_struct(&record_schema, json, record, arena, error) &&
-              record_is_valid(record, error)) ||
+        ok = (json != NULL && record_from_json(json, record, arena, error)) ||
              FAIL(error, "the record in %s is damaged: %s; " REMEDY, database->path.text,
                   error->text);
         json_decref(json);

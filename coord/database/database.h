@@ -2,6 +2,8 @@
 #ifndef PACE_COORD_DATABASE_DATABASE_H
 #define PACE_COORD_DATABASE_DATABASE_H
 
+#include <jansson.h>
+
 #include "common/proto/message.h"
 
 struct database;
@@ -49,5 +51,9 @@ uint64_t database_last_event(struct database *database);
 
 /* Stores a list of RECORD, MAPPED, EVENT, TIME_SERIES and STATE_CHANGE messages, all or none. */
 bool database_write(struct database *database, const struct message *list, struct error *error);
+
+/* Decodes and checks a stored record. */
+bool record_from_json(const json_t *json, struct record *record, struct arena *arena,
+                      struct error *error);
 
 #endif

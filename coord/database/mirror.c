@@ -97,10 +97,16 @@ static bool decode_all(const struct place *place, const json_t *json, struct mes
         ok = ok && decode_entry(entry, list, error);
     return (ok &&
             decode(MSG_RECORD, &record_schema, json_object_get(json, "record"), list, error)) ||
-           FAIL(error,
-                "the record in %s/" PLACE_FOLDER " is damaged: %s; move that folder away, and the "
-                "job goes on from its checkpoints",
-                place_path(place), error->text);
+           place_fail_as_damaged(place, error);
+}
+
+bool mirror_decode_record(const struct place *place, const struct place_record *found,
+                          struct record *record, struct arena *arena, struct error *error)
+{
+    *record = (struct record){0};
+    return found->json == NULL ||
+           record_from_json(json_object_get(found->json, "record"), record, arena, error) ||
+           place_fail_as_damaged(place, error);
 }
 
 /* A snapshot that is gone while the record still names it was left out of a copy, or removed by

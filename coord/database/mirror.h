@@ -14,6 +14,10 @@
 struct database *mirror_load(struct place *place, const struct place_record *found, const char *dir,
                              struct error *error);
 
+/* The coordinator's record in `found`, which needs no request. It is zeroed if `found` is. */
+bool mirror_decode_record(const struct place *place, const struct place_record *found,
+                          struct record *record, struct arena *arena, struct error *error);
+
 /* The options that the coordinator of that record was started with. */
 const char *mirror_options(const struct place_record *found);
 

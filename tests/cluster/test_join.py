@@ -31,6 +31,15 @@ def hosts(lab, bucket, job):
     network.close()
 
 
+@pytest.mark.parametrize("job", ["folder"], indirect=True)
+def test_machines_that_may_not_share_the_folder_never_train_apart(lab, job, hosts):
+    refused = job.join("a", on=hosts[0].enter).process.wait(1)
+    assert "this machine's own disk" in refused.err
+    assert not job.terms()
+    job.start("bc", hosts)
+    job.finish("b", "c")
+
+
 def cut(host, others):
     for other in others:
         host.drop_from(other)

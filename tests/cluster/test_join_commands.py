@@ -207,21 +207,28 @@ def test_a_copy_takes_nothing_from_the_originals_scratch_folder(lab):
     assert "checkpoint of step 10 " in train("copy", 30)
 
 
-@pytest.mark.parametrize("damage", ["text", "version", "history"])
+@pytest.mark.parametrize("damage", ["text", "record", "version", "history"])
 def test_a_damaged_place_is_named(lab, job, damage):
     (a,) = job.start("a")
     a.process.popen.send_signal(signal.SIGINT)
     a.process.wait()
     newest = max((lab.dir / "coordinator").glob("record-*"))
-    changes = {"version": {"format": 2}, "history": {"snapshot": "history-gone.db"}}
+    changes = {
+        "version": {"format": 2},
+        "history": {"snapshot": "history-gone.db"},
+        "record": {"record": {"checkpoints": 7}},
+    }
     record = json.loads(newest.read_text()) | changes.get(damage, {})
     newest.write_text("{" if damage == "text" else json.dumps(record))
-    assert lab.checkpoints()
     lab.drop_finals()
     if damage != "history":
-        refused = job.join("b").process.wait(1)
-        assert ("move that folder away" if damage == "text" else "newer Paceline") in refused.err
+        complaint = "newer Paceline" if damage == "version" else "move that folder away"
+        # Only the record tells which saves the job has withdrawn.
+        refused = lab.ask("checkpoint", "export", "--dir", lab.dir, "model.safetensors")
+        assert (refused.returncode, complaint in refused.stderr) == (1, True), refused.stderr
+        assert complaint in job.join("b").process.wait(1).err
         shutil.rmtree(lab.dir / "coordinator")
+    assert lab.checkpoints()
     lab.speed_up()
     job.join("c").process.wait()
     assert lab.events("job_resumed")
