@@ -37,7 +37,8 @@ static void coordinators_machine_is_lost(struct sim *sim)
     uint64_t lost_ms = sim->now_ms;
     strike(sim, "lose", host(sim)->name);
     place_lose_machine(sim, host(sim), true);
-    EXPECT(said(sim, "2 workers on 2 nodes"));
+    /* Its replacement may be in that plan already, as a follower. */
+    EXPECT(said(sim, ", 2 workers on "));
     if (sim->now_ms > lost_ms + 2500 || said(sim, "going back"))
         sim_fail(sim, "the takeover has taken too long, or lost steps");
 }
