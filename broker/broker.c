@@ -28,8 +28,10 @@
 #include "broker/replica/readiness.h"
 #include "broker/replica/replica.h"
 #include "broker/replica/transfer_routing.h"
+#include "broker/sync/merge.h"
 #include "broker/sync/mode.h"
 #include "broker/sync/nccl_comm.h"
+#include "broker/sync/round.h"
 #include "broker/sync/step.h"
 #include "broker/transport/link.h"
 #include "broker/transport/transfer.h"
@@ -120,6 +122,7 @@ struct launch broker_launch(const struct broker *broker, uint32_t worker)
                            .job_id = broker->links.self.job_id,
                            .async = broker->last_reply->async,
                            .may_merge = broker->last_reply->may_merge,
+                           .local_steps = broker->last_reply->local_steps,
                            .leader = leader_before_loop(broker, worker)};
 }
 
@@ -186,7 +189,7 @@ static void on_peer_message(struct broker *broker, struct message *message)
     if (envelope->job_id != broker->links.self.job_id)
         return;
     if (link != NULL)
-        link_hear(link, envelope, broker->now_ms);
+        links_hear(&broker->links, link, envelope);
     if (envelope->plan > broker->plan->number) {
         keep_for_newer_plan(broker, message);
         return;
@@ -209,6 +212,9 @@ static void on_peer_message(struct broker *broker, struct message *message)
     case MSG_WATERMARK:
         step_on_watermark(broker, message);
         break;
+    case MSG_MERGE_BEGUN:
+        merge_on_begun(broker, &message->merge_begun);
+        break;
     case MSG_PACKET:
         if (message->packet.address.of_group)
             world_on_peer_message(broker, message);
@@ -220,11 +226,11 @@ static void on_peer_message(struct broker *broker, struct message *message)
     }
 }
 
-static void on_peer_bytes(struct broker *broker, uint64_t peer)
+static void on_peer_bytes(struct broker *broker, const struct broker_event *event)
 {
-    struct link *link = links_find(&broker->links, peer);
+    struct link *link = links_find(&broker->links, event->peer);
     if (link != NULL)
-        link_hear(link, NULL, broker->now_ms);
+        link_hear_bytes(link, event->connection, broker->now_ms);
 }
 
 static void on_plan(struct broker *broker, struct message *message)
@@ -251,6 +257,8 @@ static void on_plan(struct broker *broker, struct message *message)
     broker->head = plan->base.step;
     if (!lineage_contains(&plan->lineage, broker->progress.state))
         broker->progress.state = (struct state_version){0};
+    if (plan->local.unmerged_plan == 0)
+        broker->progress.ahead = 0;
     if (job_has_ended(plan->outcome) && broker->job_ended_at_ms == 0)
         broker->job_ended_at_ms = broker->now_ms;
     sessions_on_plan(broker);
@@ -511,9 +519,10 @@ static void advance(struct broker *broker)
     /* Transfers go before steps, which would otherwise fill each link's window. */
     transfers_advance(broker);
     /* Results are taken before the sessions advance, so that workers get them at once. */
-    step_take_results(broker);
+    sync_take_results(broker);
     objects_advance(broker);
     advance_sessions(broker);
+    round_advance(broker);
     /* These modules fetch or save what the sessions have just been found to need. */
     exit_save_advance(broker);
     catch_up_advance(broker);
@@ -575,7 +584,7 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
             on_coord_message(broker, event->message);
         break;
     case ON_PEER_BYTES:
-        on_peer_bytes(broker, event->peer);
+        on_peer_bytes(broker, event);
         break;
     case ON_PEER_MESSAGE:
         links_time_arrival(&broker->links, event->message);

@@ -26,6 +26,7 @@ struct launch {
     uint32_t restarts, max_restarts;
     uint64_t job_id;
     bool async, may_merge;
+    uint32_t local_steps;
     bool leader; /* Until its first step. */
 };
 

@@ -50,6 +50,12 @@ const struct plan_worker *broker_planned(const struct broker *broker, const stru
     return &node->workers[worker->index];
 }
 
+struct range broker_planned_slots(const struct broker *broker)
+{
+    const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
+    return node == NULL ? (struct range){0} : plan_node_slots(node);
+}
+
 void broker_raise_head(struct broker *broker, uint64_t step)
 {
     broker->head = max_u64(broker->head, step);
@@ -128,6 +134,6 @@ struct comm_resources broker_comm_resources(struct broker *broker)
                                    &broker->results,
                                    &broker->scratch,
                                    broker->config.reducer,
-                                   broker->last_reply->wire_bf16,
+                                   broker->last_reply->wire_bf16 ? WIRE_BFLOAT16 : WIRE_FLOAT32,
                                    broker->config.largest_chunk};
 }

@@ -91,6 +91,9 @@ bool broker_is_excluded(const struct broker *broker);
  * session. */
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker);
 
+/* The slots that the plan gives this node. */
+struct range broker_planned_slots(const struct broker *broker);
+
 void broker_raise_head(struct broker *broker, uint64_t step);
 void broker_set_progress(struct broker *broker, struct progress progress);
 

@@ -53,9 +53,10 @@ enum exit_kind {
 struct broker_event {
     enum broker_event_kind kind;
     uint64_t now_ms;
-    uint32_t extra_us;       /* Microseconds beyond `now_ms`. Only measurements use them. */
+    uint32_t extra_us;       /* Microseconds beyond `now_ms`. Only measures use them. */
     struct message *message; /* Borrowed. The broker may take a reference. */
     uint64_t peer;
+    uint32_t connection; /* Which of the peer's. */
     const struct term *term;
     uint32_t worker;
     enum channel_role role;

@@ -43,14 +43,17 @@ static bool check_link(struct checks *checks, struct client *client, const struc
         checks_add(checks, FINDING_PROBLEM,
                    "%s cannot reach %s: %s. Behind NAT, give %s --advertise", from, to->name,
                    error.text, to->name);
-    bool slow = ok && timed && speed.bytes_per_second < SLOW_BYTES_PER_SECOND;
+    bool expects_slow = meeting->cluster_info->cluster_info.has_local_steps;
+    bool slow = ok && timed && !expects_slow && speed.bytes_per_second < SLOW_BYTES_PER_SECOND;
     if (ok && timed)
-        checks_add(checks, slow ? FINDING_PROBLEM : FINDING_OK,
-                   "%s to %s: %.1f MB/s %s, and a round trip of %.2f ms%s", from, to->name,
-                   speed.bytes_per_second / 1e6,
-                   to->token == 0 && net_has_key(client->net) ? "encrypted" : "unencrypted",
-                   speed.round_trip_ms,
-                   slow ? "; look for a slow interface or lost packets between them" : "");
+        checks_add(
+            checks, slow ? FINDING_PROBLEM : FINDING_OK,
+            "%s to %s: %.1f MB/s %s, and a round trip of %.2f ms%s", from, to->name,
+            speed.bytes_per_second / 1e6,
+            to->token == 0 && net_has_key(client->net) ? "encrypted" : "unencrypted",
+            speed.round_trip_ms,
+            slow ? "; look for a slow interface or lost packets between them, or use --local-steps"
+                 : "");
     return ok;
 }
 
@@ -120,6 +123,17 @@ static void check_address(struct checks *checks, const struct cluster_info *clus
     }
 }
 
+/* This comes before the links are timed, which disturbs the measures. */
+static void check_bottleneck(struct checks *checks, struct client *client)
+{
+    struct message *answer =
+        client_ask(client, &(struct message){.type = MSG_ASK_STATUS}, MSG_STATUS);
+    enum bottleneck_kind kind = answer == NULL ? BOTTLENECK_NONE : answer->status.bottleneck.kind;
+    if (kind == BOTTLENECK_LINK || kind == BOTTLENECK_NODE || kind == BOTTLENECK_NETWORK)
+        checks_add(checks, FINDING_NOTE, "%s", answer->status.bottleneck.text);
+    message_unref(answer);
+}
+
 static void check_nodes(struct checks *checks, struct client *client, const struct meeting *meeting)
 {
     const struct cluster_info *cluster_info = &meeting->cluster_info->cluster_info;
@@ -136,6 +150,7 @@ static void check_nodes(struct checks *checks, struct client *client, const stru
     if (!net_has_key(client->net))
         checks_add(checks, FINDING_NOTE,
                    "it has no key, so whoever reaches it can steer it; see `paceline keygen`");
+    check_bottleneck(checks, client);
     EACH (node, cluster_info, nodes) {
         printf("Node %s, at %s\n", node->name, text_sanitized(node->address).text);
         check_address(checks, cluster_info, node);

@@ -39,7 +39,7 @@ static void receive(struct fetcher *fetcher, struct pool *pool)
         const struct message *message = arrival.message;
         uint64_t now_ms = read_clock(fetcher);
         if (message != NULL && message->envelope.sender == fetcher->link->peer) {
-            link_hear(fetcher->link, &message->envelope, now_ms);
+            links_hear(&fetcher->links, fetcher->link, &message->envelope);
             links_receive(&fetcher->links, fetcher->link, message);
             if (message->type == MSG_FRAGMENT &&
                 !transfer_receive(&fetcher->transfer, message, pool, now_ms))

@@ -30,14 +30,18 @@ enum flag_set {
     FLAGS_AGREED = 1 << 16, /* Those that every `join` of a job must give alike. */
 };
 
+#define DEFAULT_OUTER_LR "0.8"
+#define DEFAULT_OUTER_MOMENTUM "0.5"
+
 struct options {
-    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *wire, *nccl_type, *key, *steps,
-        *pool, *http_names, *init_from;            /* NULL unless given. */
-    struct address coord, listen, advertise, http; /* No host unless given. */
+    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *wire, *nccl_type, *outer_lr,
+        *outer_momentum, *key, *steps, *pool, *http_names, *init_from; /* NULL unless given. */
+    struct address coord, listen, advertise, http;                     /* No host unless given. */
     bool accept_changes;
     bool exact, insecure, open_master_port, plain_bulk, if_missing, json, watch, follow, help;
     uint64_t nodes, workers_per_node, servers, workers, min_nodes, master_port, coord_port;
-    uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval, resume_from, step;
+    uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval, resume_from, step,
+        local_steps;
     uint64_t staleness; /* NEVER unless given. */
     uint64_t patience_ms, hang_timeout_ms, chaos_ms, grace_ms;
     bool workers_given;

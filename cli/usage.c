@@ -1,12 +1,15 @@
 #include "cli/usage.h"
 
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/os/log.h"
+#include "common/proto/message.h"
 
 /* What a node has open beyond any command, and for each worker and each peer. These are measured on
  * a small model that saves often. */
-enum { NODE_DESCRIPTORS = 56, WORKER_DESCRIPTORS = 5, PEER_DESCRIPTORS = 3 };
+enum { NODE_DESCRIPTORS = 72, WORKER_DESCRIPTORS = 5, CONNECTION_DESCRIPTORS = 3 };
 
 int wrong_usage(const char *command, const char *text)
 {
@@ -27,7 +30,8 @@ bool has_descriptors(uint64_t count)
 uint64_t descriptors_of_node(uint64_t workers, uint64_t peers)
 {
     return BASE_DESCRIPTORS + NODE_DESCRIPTORS + WORKER_DESCRIPTORS * workers +
-           PEER_DESCRIPTORS * peers;
+           CONNECTION_DESCRIPTORS *
+               (2 * peers + min_u64(DATA_CONNECTIONS * peers, NODE_CONNECTIONS));
 }
 
 int find_gpus(const char *command, const struct options *options, struct gpus *gpus)
@@ -54,7 +58,51 @@ static bool is_unknown_type(const char *type)
     return type != NULL && !is_bf16(type) && strcmp(type, "float32") != 0;
 }
 
-/* NULL if there is none. */
+enum wire_type wire_of(const struct options *options)
+{
+    enum wire_type type = WIRE_FLOAT32;
+    while (options->wire != NULL && type < WIRE_TYPES &&
+           strcmp(options->wire, wire_type_names[type]) != 0)
+        type++;
+    return type;
+}
+
+static double number_in(const char *text, const char *otherwise)
+{
+    char *end;
+    double number = strtod(text != NULL ? text : otherwise, &end);
+    return *end == '\0' ? number + 0.0 : NAN;
+}
+
+struct outer_settings outer_settings_of(const struct options *options)
+{
+    return (struct outer_settings){number_in(options->outer_lr, DEFAULT_OUTER_LR),
+                                   number_in(options->outer_momentum, DEFAULT_OUTER_MOMENTUM)};
+}
+
+/* These return NULL if there is none. */
+static const char *find_local_problem(const struct options *options)
+{
+    struct outer_settings outer = outer_settings_of(options);
+    if (options->local_steps == 0 && (options->outer_lr != NULL || options->outer_momentum != NULL))
+        return "--outer-lr and --outer-momentum are for merges; add --local-steps, or leave them "
+               "out";
+    if (options->local_steps == 0)
+        return wire_is_quantised(wire_of(options))
+                   ? "--wire int8 and int4 are for merges; add --local-steps, or use bfloat16"
+                   : NULL;
+    if (options->exact)
+        return "--exact cannot work with --local-steps, whose result depends on the nodes and "
+               "their faults; leave one of them out";
+    if (is_async(options))
+        return "--local-steps is for sync mode; leave it or --mode out";
+    if (!(outer.lr > 0 && outer.lr <= 10))
+        return "--outer-lr must be a number above 0, and at most 10";
+    if (!(outer.momentum >= 0 && outer.momentum < 1))
+        return "--outer-momentum must be a number from 0 to below 1";
+    return NULL;
+}
+
 static const char *find_mode_problem(const struct options *options)
 {
     if (options->mode != NULL && !is_async(options) && strcmp(options->mode, "sync") != 0)
@@ -62,8 +110,8 @@ static const char *find_mode_problem(const struct options *options)
     if (is_async(options) && options->exact)
         return "--exact cannot work with --mode async, where the order of updates is not fixed; "
                "leave one of them out";
-    if (is_unknown_type(options->wire))
-        return "--wire must be float32 or bfloat16";
+    if (wire_of(options) == WIRE_TYPES)
+        return "--wire must be float32, bfloat16, int8 or int4";
     if (is_bf16(options->wire) && options->exact)
         return "--exact cannot work with --wire bfloat16, whose rounding depends on which node has "
                "which slots; leave one of them out";
@@ -78,7 +126,7 @@ static const char *find_mode_problem(const struct options *options)
         return "--nccl-type bfloat16 is for sync mode; leave it out";
     if (!is_async(options) && options->staleness != NEVER)
         return "--staleness is for async mode; add --mode async, or leave it out";
-    return NULL;
+    return find_local_problem(options);
 }
 
 int check_mode(const char *command, const struct options *options)

@@ -3,6 +3,7 @@
 #define PACE_CLI_USAGE_H
 
 #include "cli/gpus.h"
+#include "common/proto/local.h"
 
 /* What any command may have open at once. */
 enum { BASE_DESCRIPTORS = 40 };
@@ -19,5 +20,11 @@ int check_mode(const char *command, const struct options *options);
 
 bool is_async(const struct options *options);
 bool is_bf16(const char *type);
+
+/* WIRE_TYPES if --wire names none. */
+enum wire_type wire_of(const struct options *options);
+
+/* A setting that is no number is NaN. */
+struct outer_settings outer_settings_of(const struct options *options);
 
 #endif

@@ -2,11 +2,13 @@
 #ifndef PACE_COORD_OPTIONS_H
 #define PACE_COORD_OPTIONS_H
 
-#include "common/util/util.h"
+#include "common/proto/local.h"
 
 struct job_options {
     bool exact, async;
-    bool wire_bf16;     /* Gradients travel as bfloat16. */
+    enum wire_type wire;  /* The integer types are only for merges. */
+    uint32_t local_steps; /* 0 for none. */
+    struct outer_settings outer;
     bool nccl_bf16;     /* NCCL adds them as bfloat16. */
     uint64_t staleness; /* NEVER lets it follow the number of workers. */
     uint32_t min_nodes;

@@ -10,8 +10,8 @@ target_compile_definitions(unit-tests PRIVATE
   JSON_KEYS_FILE="${CMAKE_CURRENT_SOURCE_DIR}/unit/json_keys.txt")
 
 add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/main.c
-  sim/network.c sim/place.c sim/positions.c sim/queue.c sim/reference.c sim/servers.c sim/services.c
-  sim/sharing.c sim/stream.c sim/timeline.c sim/trainer.c
+  sim/network.c sim/place.c sim/positions.c sim/queue.c sim/reference.c sim/rounds.c sim/servers.c
+  sim/services.c sim/sharing.c sim/stream.c sim/timeline.c sim/trainer.c
   sim/scenarios/database.c sim/scenarios/leaving.c sim/scenarios/links.c sim/scenarios/nccl.c
   sim/scenarios/ranks.c sim/scenarios/replicas.c sim/scenarios/servers.c sim/scenarios/sharing.c
   sim/scenarios/place.c sim/scenarios/silence.c sim/scenarios/starts.c sim/scenarios/storage.c)
@@ -21,7 +21,7 @@ target_link_libraries(simulator PRIVATE test_support sim_carrier)
 target_link_options(simulator PRIVATE LINKER:--wrap=message_encode,--wrap=message_decode)
 target_compile_options(simulator PRIVATE -O3)
 
-foreach(program counter described growing ranks served sharded slots tables ticker)
+foreach(program counter described growing merged ranks served sharded slots tables ticker)
   add_executable(test-${program} programs/${program}.c programs/script.c)
   target_link_libraries(test-${program} PRIVATE paceline m)
   # Their own arithmetic is not under test, and sanitizers would triple the run time.

@@ -45,6 +45,9 @@ typedef enum pace_status {
     PACE_LOAD_STATE = 4, /* With `manual_state`: take the incoming state, then repeat the call. */
     PACE_STOPPED = 5,    /* The loop is over, but this worker lacks the last state. */
     PACE_READ_AHEAD = 6, /* With `shards`: see pace_reader_wanted(), then repeat the call. */
+    /* With `manual_state` and local steps; see pace_merge(). Then repeat the call. */
+    PACE_SET_VALUES = 7, /* The parameters' values are about to be used: say where they are now. */
+    PACE_NEW_VALUES = 8, /* They have been written. */
     PACE_INVALID = -1,   /* A wrong argument, or a call out of turn. */
     PACE_NO_MEMORY = -2,
     PACE_MISMATCH = -3,     /* This worker's data or model is not the job's. */
@@ -334,7 +337,8 @@ typedef struct pace_step {
      * is for a program that compares more with the state than it can describe before its first
      * wait. */
     bool accepts_changes;
-    uint8_t reserved[5];
+    bool merged; /* Every node holds the same weights after it; see pace_merge(). */
+    uint8_t reserved[4];
 } pace_step;
 #define PACE_STEP_INIT                                                                             \
     {                                                                                              \
@@ -354,6 +358,8 @@ typedef struct pace_batch {
     uint32_t slots;  /* It has this many, from `slot` on. That is 1 without `merge_slots`. */
     uint64_t epoch;  /* The step's, but for a batch that an async checkpoint had left unfinished. */
     uint64_t offset; /* In a sharded stream: the samples that its reader has had in the epoch. */
+    /* The step whose samples it has. That is an earlier one if a node had not got to them. */
+    uint64_t step;
 } pace_batch;
 #define PACE_BATCH_INIT                                                                            \
     {                                                                                              \
@@ -368,7 +374,10 @@ typedef struct pace_result {
     bool counted;   /* It holds what this worker added. If not, keep a stream's batch. */
     bool
         ends_epoch; /* With `shards`, it is sure if the program looks one sample past each batch. */
-    uint8_t reserved[5];
+    /* With local steps: this node has left the step to the others. Nothing is touched, and the loss
+     * is the mean since the last merge. */
+    bool skipped;
+    uint8_t reserved[4];
     double lr;          /* The first group's in this step, or as given to pace_job_set_lr(). */
     uint64_t staleness; /* In async mode: the updates that came between its weights and its own. */
 } pace_result;
@@ -669,6 +678,21 @@ double pace_lr_piecewise(uint64_t step, size_t count, const uint64_t *boundaries
 
 /* A factor for any rate. It rises in a line from `first` at step 0 to 1 at `steps`. */
 double pace_lr_warmup(uint64_t step, uint64_t steps, double first);
+
+/* ---- Local steps ----
+ *
+ * With `--local-steps`, a step's result has only this node's slots, and the nodes merge their
+ * values now and then. Give every segment that has values to pace_parameter_set(). The program may
+ * still update them itself. The library reads them in any call that waits, and writes them in
+ * pace_next_step() and in the calls that merge. */
+
+/* 0 without local steps. */
+uint32_t pace_job_local_steps(const pace_job *job);
+
+/* After the step's update: waits until this worker has the values that all nodes share. The next
+ * pace_next_step() does that anyway if the step is `merged`, and so do a map and leaving the loop.
+ * Without local steps it does nothing. */
+pace_status pace_merge(pace_job *job);
 
 /* ---- Maps: work that the workers share between steps ----
  *

@@ -244,8 +244,9 @@ static void store_chunk(const struct allreduce *allreduce, const struct message 
                                .inputs = &(struct reduce_input){.span = message->data},
                                .inputs_count = 1,
                                .stream = allreduce->size >= STREAM_FROM};
-    if (message->part.is_bf16)
-        bf16_decode(allreduce, message->part.index, message->data, copy.out);
+    if (message->part.wire != WIRE_FLOAT32)
+        rounding_decode(allreduce, message->part.index, message->part.wire, message->data,
+                        copy.out);
     else
         reduce_bytes(&copy, 0, message->data.size);
 }
@@ -268,10 +269,10 @@ static void take_part(struct comm *comm, struct allreduce *allreduce,
         allreduce->size >= STREAM_FROM) {
         data = span_ref(chunk_of(allreduce, allreduce->data, index));
         store_chunk(allreduce, message);
-    } else if (!message->part.is_bf16)
+    } else if (message->part.wire == WIRE_FLOAT32)
         span_ref(data);
     else if (comm_take_scratch(comm, chunk_of(allreduce, allreduce->data, index).size, &data))
-        bf16_decode(allreduce, index, message->data, data);
+        rounding_decode(allreduce, index, message->part.wire, message->data, data);
     else
         return;
     *APPEND(chunk, parts) = (struct reduce_input){.range = slots, .span = data};
@@ -295,8 +296,8 @@ static void take_sum(struct allreduce *allreduce, const struct message *message)
 static bool has_right_size(const struct allreduce *allreduce, const struct message *message)
 {
     uint32_t index = message->part.index;
-    if (message->part.is_bf16)
-        return bf16_fits(allreduce, index, message->data);
+    if (message->part.wire != WIRE_FLOAT32)
+        return rounding_fits(allreduce, message);
     return index < allreduce->dense_chunks
                ? message->data.size == chunk_of(allreduce, allreduce->data, index).size
                : rows_are_valid(message->data);

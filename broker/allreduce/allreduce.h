@@ -35,7 +35,7 @@ struct comm_resources {
     struct pool *results; /* Workers map these. */
     struct pool *scratch;
     struct reducer *reducer;
-    bool wire_bf16;         /* The bytes that a table marks for it are sent as bfloat16. */
+    enum wire_type wire;    /* For the bytes that a table lets be rounded. */
     uint64_t largest_chunk; /* It must be equal on all members. 0 for the default. */
 };
 
@@ -93,6 +93,11 @@ uint64_t comm_chunk_size(const struct comm *comm, uint64_t size);
 /* Returns false if the input was not announced, or has that chunk already. */
 bool comm_add_input_chunk(struct comm *comm, uint64_t sequence, struct range slots, uint32_t index,
                           struct span data);
+
+/* From now on, `excess` gets by how much each value that this member rounds is too large. That is
+ * its part of a chunk, or the sum of a chunk that it owns. The span is borrowed, and has the
+ * table's `roundable_bytes`. Only for a comm that has one allreduce in flight. */
+void comm_note_rounding(struct comm *comm, struct span excess);
 
 /* Skips an allreduce that was done elsewhere, as on the GPUs. Only for a comm of one member. */
 void comm_skip(struct comm *comm, uint64_t sequence);

@@ -1,5 +1,5 @@
 /* internal.h: what the files of the allreduce share. allreduce.c tracks the allreduces and takes in
- * peers' chunks, inputs.c holds the local inputs, progress.c reduces and sends, and bf16.c
+ * peers' chunks, inputs.c holds the local inputs, progress.c reduces and sends, and rounding.c
  * compresses. */
 #ifndef PACE_BROKER_ALLREDUCE_INTERNAL_H
 #define PACE_BROKER_ALLREDUCE_INTERNAL_H
@@ -80,6 +80,7 @@ struct comm {
     struct allreduce *allreduces; /* In order of sequence. */
     char *failure;
     bool of_group;
+    struct span excess; /* See comm_note_rounding(). */
 };
 
 /* A receive-only member that falls this many allreduces behind gives them up, as do the others. */
@@ -130,12 +131,13 @@ void allreduce_review_all(const struct comm *comm, struct allreduce *allreduce);
 bool inputs_have(const struct comm *comm, const struct allreduce *allreduce, uint32_t index);
 void inputs_drop(struct allreduce *allreduce);
 
-/* These are in bf16.c. The span that bf16_encode() gives holds a reference. */
-bool bf16_applies(const struct comm *comm, const struct allreduce *allreduce, uint32_t index);
-bool bf16_fits(const struct allreduce *allreduce, uint32_t index, struct span data);
-bool bf16_encode(struct comm *comm, const struct allreduce *allreduce, uint32_t index,
-                 struct span chunk, struct span *rounded);
-void bf16_decode(const struct allreduce *allreduce, uint32_t index, struct span rounded,
-                 struct span chunk);
+/* These are in rounding.c. The span that rounding_encode() gives holds a reference. */
+enum wire_type rounding_type(const struct comm *comm, const struct allreduce *allreduce,
+                             uint32_t index);
+bool rounding_fits(const struct allreduce *allreduce, const struct message *message);
+bool rounding_encode(struct comm *comm, const struct allreduce *allreduce, uint32_t index,
+                     struct span chunk, struct span *rounded);
+void rounding_decode(const struct allreduce *allreduce, uint32_t index, enum wire_type type,
+                     struct span rounded, struct span chunk);
 
 #endif

@@ -103,9 +103,9 @@ static bool send_parts_of(struct pass *pass, const struct allreduce *allreduce, 
         struct span sum = {0};
         if (!reduce_chunk(pass, allreduce, index, &inputs, &sum))
             return false;
-        if (bf16_applies(comm, allreduce, index)) {
+        if (rounding_type(comm, allreduce, index) != WIRE_FLOAT32) {
             struct span precise = sum;
-            bool ok = bf16_encode(comm, allreduce, index, precise, &sum);
+            bool ok = rounding_encode(comm, allreduce, index, precise, &sum);
             span_drop(&precise);
             if (!ok)
                 return false;
@@ -114,7 +114,7 @@ static bool send_parts_of(struct pass *pass, const struct allreduce *allreduce, 
                    (struct message){MSG_PART,
                                     .part = {.index = index,
                                              .slots = slots,
-                                             .is_bf16 = bf16_applies(comm, allreduce, index)},
+                                             .wire = rounding_type(comm, allreduce, index)},
                                     .data = sum});
         span_drop(&sum);
         left.begin = slots.end;
@@ -173,10 +173,10 @@ static void reduce_own_chunks(struct pass *pass, struct allreduce *allreduce)
         if (!reduce_chunk(pass, allreduce, index, &inputs, out))
             return;
         /* The owner rounds its own copy too, since every node must get the same bits. */
-        if (bf16_applies(comm, allreduce, index)) {
-            if (!bf16_encode(comm, allreduce, index, *out, &chunk->sum))
+        if (rounding_type(comm, allreduce, index) != WIRE_FLOAT32) {
+            if (!rounding_encode(comm, allreduce, index, *out, &chunk->sum))
                 return;
-            bf16_decode(allreduce, index, chunk->sum, *out);
+            rounding_decode(allreduce, index, comm->resources.wire, chunk->sum, *out);
         }
         chunk_drop_parts(chunk);
         chunk->summed = true;
@@ -212,7 +212,7 @@ static void send_sums(const struct comm *comm, struct allreduce *allreduce)
             send_chunk(comm, allreduce, link,
                        (struct message){
                            MSG_SUM,
-                           .sum = {.index = index, .is_bf16 = bf16_applies(comm, allreduce, index)},
+                           .sum = {.index = index, .wire = rounding_type(comm, allreduce, index)},
                            .data = sum});
         }
     }

@@ -144,7 +144,8 @@ void exit_save_answer_replica(struct broker *broker, struct worker *worker)
     struct session *session = &worker->session;
     struct state_version state = session->progress.state;
     bool is_valid = session_is_active(session) && session->replica.holds.plan != 0 &&
-                    !session->replica.loading && lineage_contains(&broker->plan->lineage, state);
+                    !session->replica.loading && !session->progress.is_unmerged &&
+                    lineage_contains(&broker->plan->lineage, state);
     bool saves = is_valid && (!session->saves.has_verdict || session->saves.must_save) &&
                  state.step > locally_saved_step(broker) &&
                  !(session->saves.withholds && is_withheld(broker, state));
@@ -286,7 +287,7 @@ void exit_save_advance(struct broker *broker)
 bool exit_save_order_replica(struct broker *broker, struct worker *worker)
 {
     struct state_version state = worker->session.replica.holds;
-    if (state.step <= locally_saved_step(broker) ||
+    if (state.step <= locally_saved_step(broker) || worker->session.replica.local.is_unmerged ||
         versions_equal(state, broker->exit_save.tried) ||
         !broker_is_due(broker, broker->exit_save.ask_at_ms))
         return false;

@@ -42,7 +42,8 @@ void fingerprints_ask_if_due(struct broker *broker, struct worker *worker)
     const struct check_order *last = &session->saves.check_ordered;
     uint64_t step = session->replica.holds.step;
     bool checked = versions_equal(last->state, session->replica.holds);
-    if (session->mode->has_servers || job_has_ended(plan->outcome))
+    if (session->mode->has_servers || job_has_ended(plan->outcome) ||
+        session->replica.local.is_unmerged)
         return;
     /* A save waits for the fingerprint of every holder, even one that copies no share. */
     bool whole = (saves_are_due(plan, step) && !saves_is_skipping(broker, step)) ||

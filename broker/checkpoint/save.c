@@ -78,7 +78,7 @@ void saves_ask_if_due(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     struct session *session = &worker->session;
-    if (!saves_are_due(plan, session->replica.holds.step))
+    if (!saves_are_due(plan, session->replica.holds.step) || session->replica.local.is_unmerged)
         return;
     const struct plan_worker *planned = broker_planned(broker, worker);
     struct save_id id = {plan->run_id, plan->number, session->replica.holds};

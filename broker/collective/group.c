@@ -80,6 +80,10 @@ struct group *group_new(struct broker *broker, uint64_t id, const uint64_t *rank
         *APPEND(group, locals) = i;
     }
     add_members(broker, group);
+    /* A chunk on another connection may have overtaken the packet that opens its group. */
+    if (broker->collective.missed_chunks)
+        links_ask_again(&broker->links);
+    broker->collective.missed_chunks = false;
     DL_APPEND(world->groups, group);
     /* Every node is told, since even one whose members never open the group owns chunks of each
      * allreduce. */

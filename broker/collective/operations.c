@@ -162,7 +162,7 @@ static void contribute(struct broker *broker, struct group *group, struct operat
     struct region region = {call_input_size(call, 0, group->members_count), call->dtype, call->op};
     bool allows_bf16 =
         region.dtype == DTYPE_F32 && region.op == REDUCE_SUM && region.size >= BF16_FROM;
-    struct table table = {&region, 1, .bf16_bytes = allows_bf16 ? region.size : 0};
+    struct table table = {&region, 1, .roundable_bytes = allows_bf16 ? region.size : 0};
     EACH (local, group, locals) {
         struct member_part *part = &operation->parts[*local];
         uint32_t slot = group->members[*local].slot;

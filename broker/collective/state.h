@@ -31,6 +31,7 @@ struct collective_state {
     struct world *world; /* NULL until a group is opened. */
     char *broken;        /* Why groups can complete nothing more in this generation, or NULL. */
     bool missed_packets; /* Packets were dropped that may be for a rank table yet to come. */
+    bool missed_chunks;  /* The same, for a group yet to be opened. */
 };
 
 #endif

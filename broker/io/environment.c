@@ -167,6 +167,7 @@ void environment_add(struct strings *variables, const struct node_options *optio
     strings_add(variables, ENV_WORLD_SIZE "=%u", launch->ranking.world_size);
     strings_add(variables, ENV_LEADER "=%d", launch->leader);
     strings_add(variables, ENV_MODE "=%s", launch->async ? "async" : "sync");
+    strings_add(variables, ENV_LOCAL_STEPS "=%u", launch->local_steps);
     strings_add(variables, ENV_MERGE_SLOTS "=%d", launch->may_merge);
     strings_add(variables, ENV_STACK "=%s/" LOGS_FOLDER "/%s.%u" STACK_SUFFIX,
                 path_absolute(options->dir).text, options->name, index);

@@ -105,8 +105,7 @@ static void perform(struct node *node, const struct action *action)
         send_relayed(node, action);
         break;
     case DO_CONNECT:
-        peers_connect(&node->peers, action->target, action_text(action),
-                      broker_peer_token(node->broker, action->target));
+        peers_connect(&node->peers, action, broker_peer_token(node->broker, action->target));
         break;
     case DO_DISCONNECT:
         peers_disconnect(&node->peers, action->target);
@@ -223,8 +222,9 @@ static void watch_master(struct node *node)
 
 static void watch_connections(struct node *node)
 {
-    for (uint64_t peer; peers_take_progress(&node->peers, &peer);)
-        step(node, &(struct broker_event){ON_PEER_BYTES, .peer = peer});
+    struct broker_event event = {.kind = ON_PEER_BYTES};
+    while (peers_take_progress(&node->peers, &event.peer, &event.connection))
+        step(node, &event);
 }
 
 static void follow_names(struct node *node)

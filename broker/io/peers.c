@@ -15,15 +15,19 @@ enum { LOOK_UP_MS = 3000 };
 /* This is longer than the pause between the messages of an idle link. */
 enum { QUIET_MS = 400 };
 
+struct peer_connection {
+    struct net_socket *socket;
+    struct inflow inflow; /* The peer's connection to us. */
+    uint64_t look_at_ms;
+};
+
 struct peer {
     uint64_t incarnation, token;
     struct address advertised;
     struct address numeric; /* No host until it is known. */
     uint64_t look_up_at_ms;
     struct lookup *lookup;
-    struct net_socket *socket;
-    struct inflow inflow; /* Its connection to us. */
-    uint64_t look_at_ms;
+    struct peer_connection connections[LINK_CONNECTIONS];
 };
 
 static struct peer *find(const struct peers *peers, uint64_t incarnation)
@@ -34,31 +38,35 @@ static struct peer *find(const struct peers *peers, uint64_t incarnation)
     return NULL;
 }
 
-static void dial(const struct peers *peers, struct peer *peer)
+static void dial(const struct peers *peers, struct peer *peer, uint32_t index)
 {
+    struct net_socket **socket = &peer->connections[index].socket;
     struct error error;
-    net_close(peer->socket);
-    peer->socket = net_dial(
+    net_close(*socket);
+    *socket = net_dial(
         peers->net, (struct dial_options){NET_BULK, &peer->numeric, .token = peer->token}, &error);
-    if (peer->socket == NULL)
+    if (*socket == NULL)
         log_warning("%s", error.text);
 }
 
 static void watch_name(const struct peers *peers, struct peer *peer)
 {
     if (lookup_has_moved(&peer->lookup, &peer->numeric))
-        dial(peers, peer);
+        for (uint32_t index = 0; index < LINK_CONNECTIONS; index++)
+            if (index == MAIN_CONNECTION || peer->connections[index].socket != NULL)
+                dial(peers, peer, index);
     if (clock_now_ms() < peer->look_up_at_ms)
         return;
     lookup_begin(&peer->lookup, &peer->advertised);
     peer->look_up_at_ms = clock_now_ms() + LOOK_UP_MS;
 }
 
-void peers_connect(struct peers *peers, uint64_t incarnation, const char *address, uint64_t token)
+void peers_connect(struct peers *peers, const struct action *action, uint64_t token)
 {
+    uint64_t incarnation = action->target;
     struct address advertised;
     struct error error;
-    if (!address_parse(address, &advertised, &error)) {
+    if (!address_parse(action_text(action), &advertised, &error)) {
         log_warning("%s", error.text);
         return;
     }
@@ -73,7 +81,7 @@ void peers_connect(struct peers *peers, uint64_t incarnation, const char *addres
     else
         watch_name(peers, peer);
     if (peer->numeric.host[0] != '\0')
-        dial(peers, peer);
+        dial(peers, peer, action->connection);
 }
 
 void peers_disconnect(struct peers *peers, uint64_t incarnation)
@@ -81,7 +89,8 @@ void peers_disconnect(struct peers *peers, uint64_t incarnation)
     struct peer *peer = find(peers, incarnation);
     if (peer == NULL)
         return;
-    net_close(peer->socket);
+    for (uint32_t index = 0; index < LINK_CONNECTIONS; index++)
+        net_close(peer->connections[index].socket);
     lookup_drop(&peer->lookup);
     *peer = peers->items[--peers->items_count];
 }
@@ -89,8 +98,8 @@ void peers_disconnect(struct peers *peers, uint64_t incarnation)
 void peers_send(const struct peers *peers, const struct action *action)
 {
     const struct peer *peer = find(peers, action->target);
-    if (peer != NULL && peer->socket != NULL)
-        net_send(peer->socket, action);
+    if (peer != NULL && peer->connections[action->connection].socket != NULL)
+        net_send(peer->connections[action->connection].socket, action);
 }
 
 void peers_on_arrival(struct peers *peers, const struct arrival *arrival)
@@ -98,20 +107,24 @@ void peers_on_arrival(struct peers *peers, const struct arrival *arrival)
     struct peer *peer = find(peers, arrival->message->envelope.sender);
     if (peer == NULL)
         return;
-    inflow_follow(&peer->inflow, arrival->fd);
-    peer->look_at_ms = clock_now_ms() + QUIET_MS;
+    struct peer_connection *connection = &peer->connections[arrival->message->envelope.connection];
+    inflow_follow(&connection->inflow, arrival->fd);
+    connection->look_at_ms = clock_now_ms() + QUIET_MS;
 }
 
-bool peers_take_progress(struct peers *peers, uint64_t *incarnation)
+bool peers_take_progress(struct peers *peers, uint64_t *incarnation, uint32_t *index)
 {
     uint64_t now_ms = clock_now_ms();
     EACH (peer, peers, items) {
-        if (now_ms < peer->look_at_ms)
-            continue;
-        peer->look_at_ms = now_ms + QUIET_MS / 2;
         *incarnation = peer->incarnation;
-        if (inflow_has_moved(&peer->inflow))
-            return true;
+        for (*index = 0; *index < LINK_CONNECTIONS; ++*index) {
+            struct peer_connection *connection = &peer->connections[*index];
+            if (now_ms < connection->look_at_ms)
+                continue;
+            connection->look_at_ms = now_ms + QUIET_MS / 2;
+            if (inflow_has_moved(&connection->inflow))
+                return true;
+        }
     }
     return false;
 }

@@ -14,7 +14,7 @@ struct peers {
 };
 
 /* Always makes a new connection. Messages are lost until the peer's name has been resolved. */
-void peers_connect(struct peers *peers, uint64_t incarnation, const char *address, uint64_t token);
+void peers_connect(struct peers *peers, const struct action *action, uint64_t token);
 
 void peers_disconnect(struct peers *peers, uint64_t incarnation);
 void peers_send(const struct peers *peers, const struct action *action);
@@ -22,9 +22,9 @@ void peers_send(const struct peers *peers, const struct action *action);
 /* Records on which connection the sender's messages arrive. */
 void peers_on_arrival(struct peers *peers, const struct arrival *arrival);
 
-/* Gives the next peer from which bytes are arriving, but no whole message has for a while. Returns
- * false if there is none. */
-bool peers_take_progress(struct peers *peers, uint64_t *incarnation);
+/* Gives the next connection on which bytes are arriving, but no whole message has for a while.
+ * Returns false if there is none. */
+bool peers_take_progress(struct peers *peers, uint64_t *incarnation, uint32_t *index);
 
 /* Redials the peers whose names now resolve elsewhere. Call it periodically. */
 void peers_follow_names(struct peers *peers);

@@ -11,9 +11,12 @@
 #include "broker/ps/server.h"
 #include "broker/replica/catch_up.h"
 #include "broker/replica/copy_tasks.h"
+#include "broker/replica/replica.h"
+#include "broker/sync/merge.h"
 #include "broker/sync/nccl_comm.h"
 #include "broker/sync/nccl_step.h"
 #include "broker/sync/pace.h"
+#include "broker/sync/round.h"
 #include "broker/transport/link.h"
 #include "broker/workers/generation.h"
 #include "broker/workers/liveness.h"
@@ -37,18 +40,21 @@ struct liveness heartbeat_liveness(const struct broker *broker, const struct wor
     const struct session *session = &worker->session;
     const struct pace *pace = &session->sync.pace;
     uint64_t pace_ms = max_u64(pace->pace_ms, session->ps_client.pace_ms);
+    bool is_merging = plan_has_local_steps(broker->plan) &&
+                      (merge_awaits(broker, worker) || replica_has_orders(session));
     return (struct liveness){
         .away = session->away,
         /* A worker that got its slots back within the same step could keep that step from ever
          * ending. */
         .resting = (worker->backoff.has_lost_slots && broker->head == worker->backoff.step) ||
                    broker->now_ms < worker->backoff.until_ms,
-        .retiring = session->retiring,
+        .retiring = session->retiring && (session->departing || !round_holds_leavers(broker)),
         .departing = session->departing,
         .dry = session->dry,
         .awaited = pace_is_awaited(broker, worker),
         .has_grace = pace_ms == 0 || session->saves.snapshots > 0 || session->replica.loading ||
-                     session->saves.exit_save_until_ms != 0 || session->sync.nccl_rank.aborting,
+                     session->saves.exit_save_until_ms != 0 || session->sync.nccl_rank.aborting ||
+                     is_merging,
         .reducing = nccl_step_is_summing(broker, worker),
         .quiet_ms = liveness_quiet_ms(broker, session),
         .done_ms = broker->now_ms - pace->done_at_ms,
@@ -94,6 +100,7 @@ static struct worker_heartbeat describe_worker(const struct broker *broker,
         .startup_error = worker->process.startup_error,
         .wait = deadlock_describe_wait(broker, worker, arena),
         .workload = timeline_workload(broker, worker),
+        .local = session->replica.local,
     };
 }
 
@@ -153,7 +160,7 @@ void heartbeat_send(struct broker *broker)
                       .stop_at = broker->stop_at,
                       .stop_is_final = broker->stop_is_final,
                       .failure = broker->failure,
-                      .draining = broker->draining,
+                      .draining = broker->draining && !round_holds_leavers(broker),
                       .exiting = broker->exited,
                       .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,
                       .sum = nccl_comm_sum_kind(broker),
@@ -184,11 +191,12 @@ void heartbeat_send(struct broker *broker)
     EACH (link, &broker->links, items)
         if (link_is_in_doubt(link, broker->now_ms))
             *APPEND(heartbeat, silent_peers) =
-                (struct silent_peer){link->peer, broker->now_ms - link->heard_at_ms};
+                (struct silent_peer){link->peer, link_silent_ms(link, broker->now_ms)};
     const struct logged_result *entry;
     if (broker_is_fenced(broker))
         DL_FOREACH (broker->result_log.entries, entry)
-            *APPEND(heartbeat, logged) = entry->result.version;
+            *APPEND(heartbeat, logged) =
+                (struct logged){entry->result.version, entry->result.parent.step};
     struct inventory storages[STORAGE_KINDS] = {describe_storage(broker, STORAGE_NODE),
                                                 describe_storage(broker, STORAGE_SHARED)};
     heartbeat->storages = storages;

@@ -12,11 +12,12 @@ struct usage {
 };
 
 struct window_mark {
-    uint64_t at_us, head, summed_us;
+    uint64_t at_us, head, summed_us, moves;
 };
 
 struct timeline {
     struct window_mark marks[RECENT_MARKS];
+    uint64_t moves;     /* Of the head. */
     bool settled;       /* The plan's first step, which may be unlike the others, is done. */
     uint64_t head;      /* The head as last seen. */
     uint64_t moved_ms;  /* When that last changed. */

@@ -1,5 +1,6 @@
 #include "broker/monitor/timeline.h"
 
+#include "broker/sync/step.h"
 #include "broker/transport/link.h"
 #include "broker/workers/liveness.h"
 #include "broker/workers/session.h"
@@ -82,12 +83,16 @@ static struct interval current_activity(const struct broker *broker, const struc
                   range_length(session->sync.assigned.slots) > 0;
     struct interval interval = {session->replica.given.plan == 0 ? broker->head
                                                                  : session->replica.given.step};
+    if (session->replica.local.plan != 0) {
+        holder = true;
+        interval.step = session->replica.local.done;
+    }
     const struct nccl_rank *rank = &session->sync.nccl_rank;
     if (!rank->computing && (rank->reducing || rank->host_chunks > 0))
         interval.activity = ACTIVITY_SUM;
     else if (worker_is_busy(broker, worker))
         interval.activity = holder ? ACTIVITY_COMPUTE : ACTIVITY_FOLLOW;
-    else if (holder && session->map_request.ask == NULL && broker->sync.comm != NULL)
+    else if (holder && session->map_request.ask == NULL && step_comm_with_peers(broker) != NULL)
         interval.activity = ACTIVITY_ALLREDUCE;
     else
         interval.activity = ACTIVITY_WAIT;
@@ -126,7 +131,7 @@ static void set_mark(struct broker *broker)
     struct timeline *timeline = &broker->timeline;
     timeline->marks[OLDER] = timeline->marks[NEWER];
     timeline->marks[NEWER] =
-        (struct window_mark){broker->now_us, broker->head, timeline->summed_us};
+        (struct window_mark){broker->now_us, broker->head, timeline->summed_us, timeline->moves};
     EACH (worker, broker, workers) {
         worker->usage.marks[OLDER] = worker->usage.marks[NEWER];
         worker->usage.marks[NEWER] = time_spent_until(&worker->usage, broker->now_us);
@@ -154,6 +159,7 @@ static void follow_head(struct broker *broker)
     struct timeline *timeline = &broker->timeline;
     bool moved = broker->head > timeline->head;
     timeline->head = broker->head;
+    timeline->moves += moved;
     if (moved)
         timeline->moved_ms = broker->now_ms;
     if (moved && !timeline->settled) {
@@ -225,6 +231,8 @@ struct traffic timeline_traffic(const struct broker *broker)
     traffic.summing = (double)(timeline->summed_us - mark->summed_us) / window_us;
     if (has_steps(broker))
         traffic.step_us = (broker->now_us - mark->at_us) / (broker->head - mark->head);
+    traffic.steps_per_sum =
+        (double)(broker->head - mark->head) / (double)max_u64(1, timeline->moves - mark->moves);
     EACH (link, &broker->links, items) {
         uint64_t delay_us = link_delay_us(link);
         if (delay_us == NEVER)
@@ -235,6 +243,7 @@ struct traffic timeline_traffic(const struct broker *broker)
             continue;
         traffic.slowest_us = delay_us;
         traffic.slowest_peer = link->peer;
+        traffic.round_trip_us = link_round_trip_us(&link->round_trip);
         traffic.bytes_per_second = link_recent_bytes(link) * 1e6 / window_us;
     }
     return traffic;

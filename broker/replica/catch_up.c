@@ -291,23 +291,28 @@ static bool results_are_late(struct broker *broker)
         catch_up->goal = broker->last_reply->head;
         catch_up->goal_since_ms = broker->now_ms;
     }
-    return broker->last_reply->head > broker->head + CLOSE_ENOUGH &&
+    return broker->last_reply->head >
+               broker->head + CLOSE_ENOUGH * max_u64(1, broker->plan->local.steps) &&
            broker->now_ms >= catch_up->goal_since_ms + RESULTS_LATE_MS;
+}
+
+static uint64_t steps_in_full_log(const struct broker *broker)
+{
+    return result_log_capacity(&broker->result_log) * max_u64(1, broker->plan->local.steps);
 }
 
 static bool can_be_replayed(const struct broker *broker, const struct transfer *transfer)
 {
     uint64_t gap = find_gap(broker);
-    return gap == 0 ||
-           (gap != broker->catch_up.refused_step &&
-            steps_to_replay(broker, transfer) <= result_log_capacity(&broker->result_log));
+    return gap == 0 || (gap != broker->catch_up.refused_step &&
+                        steps_to_replay(broker, transfer) <= steps_in_full_log(broker));
 }
 
 /* Whether the log will overflow before the state has come, if the job goes on. */
 static bool is_losing_race(const struct broker *broker, const struct transfer *transfer)
 {
     uint64_t steps = steps_to_replay(broker, transfer);
-    uint64_t capacity = result_log_capacity(&broker->result_log);
+    uint64_t capacity = steps_in_full_log(broker);
     uint64_t received = transfer->fetch.offset;
     return broker->head > broker->plan->base.step &&
            broker->now_ms >= transfer->began_ms + JUDGE_AFTER_MS &&
@@ -323,8 +328,7 @@ bool catch_up_is_outrun(const struct broker *broker)
 
 static bool has_slots(const struct broker *broker)
 {
-    const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
-    return node != NULL && range_length(plan_node_slots(node)) > 0;
+    return range_length(broker_planned_slots(broker)) > 0;
 }
 
 static void fetch_state(struct broker *broker)

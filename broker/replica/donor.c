@@ -62,7 +62,8 @@ static bool is_better_donor(const struct broker *broker, const struct worker *on
  * buffer in the background. */
 static bool is_warming_up(struct broker *broker, struct session *session)
 {
-    if (!session->progress.cold || range_length(session->sync.assigned.slots) == 0 ||
+    if (!session->progress.cold || plan_has_local_steps(broker->plan) ||
+        range_length(session->sync.assigned.slots) == 0 ||
         broker_is_due(broker, broker->timeline.moved_ms + STANDSTILL_MS))
         return false;
     if (broker->now_ms > session->replica.warm_by_ms + WARM_UP_MS ||
@@ -74,6 +75,7 @@ static bool is_warming_up(struct broker *broker, struct session *session)
 bool donor_order_copy(struct broker *broker, uint64_t from_step, uint64_t has_frozen)
 {
     struct worker *best = NULL;
+    bool will_merge = false;
     if (donor_problem(broker) != NULL)
         return false;
     if (broker->donor.ordered_at_ms != 0 &&
@@ -82,13 +84,19 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step, uint64_t has_fr
         return true;
     EACH (worker, broker, workers) {
         const struct session *session = &worker->session;
-        if (session->replica.holds.plan != 0 && session->replica.holds.step >= from_step &&
-            !session->ended && !session->replica.donating && !session->away &&
-            (best == NULL || is_better_donor(broker, worker, best)))
+        if (session->replica.holds.plan == 0 || session->replica.holds.step < from_step ||
+            session->ended || session->replica.donating || session->away)
+            continue;
+        const struct plan_worker *planned = broker_planned(broker, worker);
+        if (session->replica.local.is_unmerged)
+            will_merge |= planned != NULL && range_length(planned->slots) > 0;
+        else if (best == NULL || is_better_donor(broker, worker, best))
             best = worker;
     }
+    broker->donor.awaits_merge_until_ms =
+        best == NULL && will_merge ? broker->now_ms + 2 * (uint64_t)HEARTBEAT_MS : 0;
     if (best == NULL)
-        return false;
+        return will_merge;
     if (is_warming_up(broker, &best->session))
         return true;
     best->session.replica.warm_by_ms = 0;
@@ -99,6 +107,23 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step, uint64_t has_fr
     saves_expect_snapshot(best);
     broker->donor.ordered_at_ms = max_u64(broker->now_ms, 1);
     return true;
+}
+
+bool donor_awaits_merge(const struct broker *broker)
+{
+    return broker->now_ms < broker->donor.awaits_merge_until_ms;
+}
+
+static bool has_last_step(const struct broker *broker)
+{
+    const struct state_copy *copy = &broker->donor.copy;
+    return copy->version.step + 1 == broker->plan->local.total_steps && state_copy_serves(copy, 0);
+}
+
+void donor_keep_last_step(struct broker *broker)
+{
+    if (!has_last_step(broker))
+        donor_order_copy(broker, broker->head, 0);
 }
 
 static struct blob find_state(struct broker *broker, struct state_version wanted,
@@ -121,7 +146,7 @@ static struct blob find_state(struct broker *broker, struct state_version wanted
 static struct blob find_result(const struct broker *broker, struct state_version wanted)
 {
     const struct logged_result *entry = result_log_find(&broker->result_log, wanted.step);
-    if (entry == NULL || !versions_equal(entry->result.version, wanted))
+    if (entry == NULL || entry->result.version.plan != wanted.plan)
         return (struct blob){.status = FRAGMENT_GONE};
     return (struct blob){FRAGMENT_DATA, entry->result, entry->data, entry->rows};
 }
@@ -146,6 +171,7 @@ struct blob donor_find(struct broker *broker, const struct fetch *fetch)
 void donor_advance(struct broker *broker)
 {
     if (broker->donor.copy.shares_count > 0 && !broker_is_fenced(broker) &&
+        !has_last_step(broker) &&
         broker->now_ms - broker->donor.copy.used_at_ms > COPY_LIFETIME_MS) {
         state_copy_clear(&broker->donor.copy);
         pool_free_idle(&broker->states);

@@ -30,4 +30,10 @@ void donor_on_session_close(struct broker *broker, const struct worker *worker);
 /* Returns why this node makes no snapshot for now, or NULL. */
 const char *donor_problem(const struct broker *broker);
 
+/* With local steps: whether a copy is wanted that no worker can make before the next merge. */
+bool donor_awaits_merge(const struct broker *broker);
+
+/* With local steps: keeps a copy of the state before the job's last step, to go back to. */
+void donor_keep_last_step(struct broker *broker);
+
 #endif

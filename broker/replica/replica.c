@@ -7,6 +7,7 @@
 #include "broker/replica/readiness.h"
 #include "broker/replica/result_log.h"
 #include "broker/replica/transfer_routing.h"
+#include "broker/replica/unmerged.h"
 #include "broker/transport/transfer.h"
 #include "broker/workers/session.h"
 #include "broker/workers/supervisor.h"
@@ -15,6 +16,12 @@
 
 /* After the job's end no plan repairs a broken link, so a worker waits only this long for one. */
 enum { LAST_LINK_MS = 10000 };
+
+static void forget_local_steps(struct replica *replica)
+{
+    replica->local = (struct local_progress){0};
+    replica->went_on_from = (struct state_version){0};
+}
 
 static void set_version(struct session *session, struct state_version version)
 {
@@ -85,6 +92,7 @@ void replica_give_state(struct broker *broker, struct worker *worker)
     log_copy(broker, worker);
     copy->used_at_ms = broker->now_ms;
     set_version(session, copy->version);
+    forget_local_steps(&session->replica);
     session->replica.loading = true;
     fingerprints_on_load(worker);
     session->replica.lag_tracker =
@@ -94,8 +102,12 @@ void replica_give_state(struct broker *broker, struct worker *worker)
 void replica_give_result(struct broker *broker, struct worker *worker,
                          const struct logged_result *entry)
 {
+    struct replica *replica = &worker->session.replica;
     struct result result = entry->result;
-    result.on_gpu |= versions_equal(worker->session.replica.uploaded, result.version);
+    result.on_gpu |= versions_equal(replica->uploaded, result.version);
+    result.is_overlapped = unmerged_has_gone_on(replica, result.version);
+    if (!result.is_overlapped)
+        forget_local_steps(replica);
     broker_tell(
         broker, worker, CHANNEL_JOB,
         &(struct message){MSG_RESULT, .result = result, .data = entry->data, .rows = entry->rows});
@@ -116,6 +128,13 @@ static void give_results(struct broker *broker, struct worker *worker)
             !on_course ||
             session->replica.holds.step >= session->progress.state.step + RESULT_WINDOW)
             return;
+        /* A worker can replay the local steps that it lacks, but cannot take any back. */
+        if (session->replica.local.entered > next->result.version.step &&
+            !unmerged_has_gone_on(&session->replica, next->result.version)) {
+            replica_discard(worker);
+            broker_wake_now(broker);
+            return;
+        }
         replica_give_result(broker, worker, next);
     }
 }
@@ -165,6 +184,7 @@ bool replica_bring_up_to_date(struct broker *broker, struct worker *worker)
 void replica_discard(struct worker *worker)
 {
     worker->session.replica.holds = (struct state_version){0};
+    forget_local_steps(&worker->session.replica);
 }
 
 void replica_keep_initial_weights(struct worker *worker)
@@ -198,6 +218,11 @@ void replica_on_departure(const struct broker *broker, struct worker *worker)
     struct replica *replica = &worker->session.replica;
     struct state_version state = worker->session.progress.state;
     replica->needs_snapshot = false;
+    forget_local_steps(replica);
+    if (worker->session.progress.is_unmerged) {
+        replica_discard(worker);
+        saves_cancel_orders(worker);
+    }
     if (replica->holds.plan == 0 || versions_equal(state, replica->given))
         return;
     bool is_valid = !replica->loading && lineage_contains(&broker->plan->lineage, state);

@@ -36,7 +36,9 @@ void result_log_add(struct result_log *log, struct result result, struct span da
 const struct logged_result *result_log_find(const struct result_log *log, uint64_t step)
 {
     struct logged_result *entry;
-    DL_SEARCH_SCALAR(log->entries, entry, result.version.step, step);
+    DL_FOREACH (log->entries, entry)
+        if (entry->result.parent.step < step && step <= entry->result.version.step)
+            break;
     return entry;
 }
 
@@ -56,7 +58,8 @@ uint64_t result_log_first_gap(const struct result_log *log, uint64_t after, uint
     const struct logged_result *entry;
     uint64_t next = after + 1;
     DL_FOREACH (log->entries, entry)
-        next += entry->result.version.step == next;
+        if (entry->result.parent.step + 1 == next)
+            next = entry->result.version.step + 1;
     return next <= last ? next : 0;
 }
 

@@ -18,7 +18,8 @@ enum log_readers {
 void result_log_add(struct result_log *log, struct result result, struct span data,
                     struct span rows);
 
-/* Returns the result that leads to the state after `step` steps, or NULL. */
+/* Returns the result that leads to the state after `step` steps, or NULL. A merge may lead past it.
+ */
 const struct logged_result *result_log_find(const struct result_log *log, uint64_t step);
 
 /* Returns the first step in (`after`, `last`] that the log lacks, or 0. */

@@ -37,6 +37,9 @@ struct replica {
     struct lag_tracker lag_tracker;
     bool donating;       /* It has been asked for a snapshot for a joiner. */
     uint64_t warm_by_ms; /* The deadline for it to prefault the buffer for such a snapshot. */
+    /* With local steps: how far it has gone from `holds`, and a merge that it has not awaited. */
+    struct local_progress local;
+    struct state_version went_on_from;
 };
 
 /* A whole state, as one snapshot or as the shares of a checkpoint. */
@@ -80,6 +83,7 @@ struct donor {
     uint64_t ordered_at_ms;
     char *problem; /* Why the last snapshot could not be made. */
     uint64_t failed_at_ms;
+    uint64_t awaits_merge_until_ms; /* A copy is wanted, and every worker is unmerged. */
 };
 
 struct kept_object {

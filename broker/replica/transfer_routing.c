@@ -58,7 +58,7 @@ struct link *transfers_hear_relayed(struct broker *broker, const struct message 
     struct link *link = links_find(links, peer);
     if (link == NULL)
         return NULL;
-    link_hear(link, &message->envelope, broker->now_ms);
+    links_hear(links, link, &message->envelope);
     links_receive(links, link, message);
     return link;
 }

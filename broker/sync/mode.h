@@ -7,4 +7,7 @@
 
 extern const struct mode_ops sync_mode;
 
+/* Advances the sums, and takes those that are complete. */
+void sync_take_results(struct broker *broker);
+
 #endif

@@ -1,6 +1,7 @@
 #include "broker/sync/nccl_comm.h"
 
 #include "broker/sync/nccl_step.h"
+#include "broker/sync/step.h"
 #include "broker/workers/session.h"
 #include "broker/workers/supervisor.h"
 
@@ -123,7 +124,7 @@ static void form(struct broker *broker, uint32_t size)
     nccl_comm->named = false;
     nccl_comm->formed = size == 1;
     nccl_comm->since_ms = broker->now_ms;
-    nccl_comm->seen_head = broker->head;
+    nccl_comm->seen_head = step_current(broker);
     nccl_comm->join_ms = max_u64(JOIN_MS, LENIENCE * broker->last_reply->patience_ms);
     nccl_comm->waited_ms = 0;
     EACH (worker, broker, workers) {
@@ -230,12 +231,12 @@ static void watch_abort(struct broker *broker, struct worker *worker)
 static void watch_forming(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    if (broker->head == nccl_comm->seen_head)
+    if (step_current(broker) == nccl_comm->seen_head)
         return;
     nccl_comm->waited_ms +=
         min_u64(broker->now_ms - nccl_comm->since_ms, nccl_comm->join_ms / LEAST_JOIN_STEPS);
     nccl_comm->since_ms = broker->now_ms;
-    nccl_comm->seen_head = broker->head;
+    nccl_comm->seen_head = step_current(broker);
     if (nccl_comm->waited_ms >= nccl_comm->join_ms)
         nccl_comm_give_up(broker, NULL, "NCCL does not connect; NCCL_DEBUG=WARN may say why");
 }

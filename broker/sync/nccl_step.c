@@ -7,6 +7,7 @@
 #include "broker/replica/result_log.h"
 #include "broker/sync/nccl_comm.h"
 #include "broker/sync/nccl_upload.h"
+#include "broker/sync/round.h"
 #include "broker/sync/step.h"
 #include "broker/workers/session.h"
 #include "common/tensor/sparse_rows.h"
@@ -18,7 +19,7 @@ enum { REDUCE_MARGIN = 4, MOST_DOUBLINGS = 10 };
 uint32_t nccl_step_choose(struct broker *broker, uint64_t step)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    struct state_version version = {step, broker->plan->number};
+    struct state_version version = {step, step_plan(broker)};
     if (!versions_equal(nccl_comm->chosen_for, version))
         nccl_comm->chosen = nccl_comm->formed ? nccl_comm->number : 0;
     nccl_comm->chosen_for = version;
@@ -61,12 +62,12 @@ bool nccl_step_on_ready(struct broker *broker, struct worker *worker, const stru
         session->sync.nccl_rank.ready_slots += range_length(slots);
         session->sync.nccl_rank.computing = true;
     }
-    if (broker->sync.comm == NULL || message->nccl_ready.plan != broker->plan->number)
+    if (broker->sync.comm == NULL || message->nccl_ready.plan != step_plan(broker))
         return true;
     EACH (ready, nccl_comm, ready_parts)
         if (ranges_overlap(ready->part.slots, slots))
             return false;
-    if (!assigned || message->nccl_ready.state.step != broker->head ||
+    if (!assigned || message->nccl_ready.state.step != step_current(broker) ||
         !rows_are_valid(message->rows) ||
         (broker->plan->exact && !range_is_subtree(slots, broker->plan->slots)))
         return false;
@@ -74,11 +75,6 @@ bool nccl_step_on_ready(struct broker *broker, struct worker *worker, const stru
         (struct ready_part){{slots, session->sync.nccl_rank.rank}, span_ref(message->rows)};
     nccl_comm->ready_slots += range_length(slots);
     return true;
-}
-
-static struct range node_slots(const struct broker *broker)
-{
-    return plan_node_slots(plan_find_node(broker->plan, broker->config.incarnation));
 }
 
 static int by_slots(const void *a, const void *b)
@@ -114,7 +110,7 @@ static void begin_reduce(struct broker *broker)
             order.as_bf16 &= worker->session.sync.assigned.nccl_bf16;
     enter_nccl(broker, &(struct message){MSG_REDUCE, .reduce = order});
     free(order.parts);
-    nccl_comm->reduce_plan = broker->plan->number;
+    nccl_comm->reduce_plan = step_plan(broker);
 }
 
 /* Reduces the sparse rows of these slots. `out` holds a reference, if the job has rows at all. */
@@ -151,6 +147,8 @@ static bool needs_this_result(const struct broker *broker, const struct session 
 
 static bool only_nccl_ranks_need_result(const struct broker *broker)
 {
+    if (plan_has_local_steps(broker->plan))
+        return true;
     EACH (worker, broker, workers)
         if (!nccl_comm_has(&broker->nccl_comm, worker) &&
             needs_this_result(broker, &worker->session))
@@ -164,14 +162,19 @@ static void leave_on_gpus(struct broker *broker)
     struct result result = {
         {broker->head + 1, plan->number}, lineage_at(&plan->lineage, broker->head), .on_gpu = true};
     struct span rows;
-    if (!add_rows(broker, node_slots(broker), &broker->results, &rows))
+    if (!add_rows(broker, step_slots(broker), &broker->results, &rows))
         return;
+    comm_skip(broker->sync.comm, step_current(broker));
+    if (plan_has_local_steps(plan)) {
+        round_finish_step(broker, (struct span){0}, rows, true);
+        span_drop(&rows);
+        return;
+    }
     EACH (worker, broker, workers)
         if (nccl_comm_has(&broker->nccl_comm, worker))
             replica_give_result(broker, worker,
                                 &(struct logged_result){.result = result, .rows = rows});
     span_drop(&rows);
-    comm_skip(broker->sync.comm, broker->head);
     broker_raise_head(broker, broker->head + 1);
     result_log_trim(&broker->result_log, NEVER, LOG_HOLDERS);
 }
@@ -184,7 +187,7 @@ static void copy_to_host(struct broker *broker)
     uint32_t chunks = (uint32_t)divide_up(table_size(&plan->table), chunk_size);
     uint32_t sums = 0;
     nccl_comm->copied = (struct state_version){broker->head + 1, plan->number};
-    for (struct range left = node_slots(broker); range_length(left) > 0; sums++) {
+    for (struct range left = step_slots(broker); range_length(left) > 0; sums++) {
         struct input input = {plan->exact ? range_first_subtree(left, plan->slots) : left};
         if (!add_rows(broker, input.slots, &broker->scratch, &input.rows))
             return;
@@ -238,7 +241,7 @@ static void end_reduce(struct broker *broker)
         return;
     }
     /* No sum outlives its plan. */
-    if (broker->sync.comm == NULL || nccl_comm->reduce_plan != broker->plan->number)
+    if (broker->sync.comm == NULL || nccl_comm->reduce_plan != step_plan(broker))
         return;
     EACH (worker, broker, workers)
         worker->session.sync.nccl_rank.ready_slots = 0;
@@ -276,7 +279,7 @@ bool nccl_step_is_summing(const struct broker *broker, const struct worker *work
 /* Only in the plan's own sum have the others delivered, so that a rank that computes is blamed. */
 static bool shows_who_is_late(const struct broker *broker)
 {
-    return broker->nccl_comm.reduce_plan == broker->plan->number &&
+    return broker->nccl_comm.reduce_plan == step_plan(broker) &&
            broker->nccl_comm.uploading.plan == 0;
 }
 
@@ -299,8 +302,8 @@ static void watch_reduce(struct broker *broker)
     } else if (nccl_comm->size > 1 &&
                broker_is_due(broker, nccl_comm->since_ms + reduce_limit_ms(broker))) {
         struct error cause;
-        error_set(&cause, "NCCL has not finished step %" PRIu64 " in %.1f seconds", broker->head,
-                  (double)reduce_limit_ms(broker) / 1000);
+        error_set(&cause, "NCCL has not finished step %" PRIu64 " in %.1f seconds",
+                  step_current(broker), (double)reduce_limit_ms(broker) / 1000);
         history_of_call(nccl_comm)->timeouts++;
         nccl_comm_give_up(broker, NULL, cause.text);
     }
@@ -311,7 +314,7 @@ static void watch_reduce(struct broker *broker)
 static bool all_are_ready(const struct broker *broker)
 {
     const struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    if (nccl_comm->ready_slots == 0 || nccl_comm->ready_slots != range_length(node_slots(broker)))
+    if (nccl_comm->ready_slots == 0 || nccl_comm->ready_slots != range_length(step_slots(broker)))
         return false;
     EACH (worker, broker, workers)
         if (nccl_comm_has(nccl_comm, worker) && worker->session.saves.snapshots > 0)

@@ -1,7 +1,10 @@
 #include "broker/sync/pace.h"
 
 #include "broker/checkpoint/save.h"
+#include "broker/replica/replica.h"
+#include "broker/sync/merge.h"
 #include "broker/sync/nccl_step.h"
+#include "broker/sync/round.h"
 
 enum { MOST_DOUBLINGS = 10 };
 
@@ -22,9 +25,13 @@ bool pace_is_awaited(const struct broker *broker, const struct worker *worker)
         return false;
     if (broker->head >= broker->plan->stop_at)
         return saves_await(broker, worker);
-    return session->sync.assigned.plan != broker->plan->number ||
-           session->sync.assigned.state.step != broker->head || session->sync.delivered < slots ||
-           session->sync.nccl_rank.computing || nccl_step_is_summing(broker, worker) ||
+    bool owes_work = plan_has_local_steps(broker->plan)
+                         ? round_awaits_slots(broker, worker) || merge_awaits(broker, worker) ||
+                               session->away || replica_has_orders(session)
+                         : session->sync.assigned.plan != broker->plan->number ||
+                               session->sync.assigned.state.step != broker->head ||
+                               session->sync.delivered < slots;
+    return owes_work || session->sync.nccl_rank.computing || nccl_step_is_summing(broker, worker) ||
            session->sync.nccl_rank.host_chunks > 0 ||
            (session->sync.nccl_rank.ready_slots > 0 && session->saves.snapshots > 0);
 }

@@ -31,11 +31,19 @@ struct nccl_rank {
     uint64_t aborting_since_ms;
 };
 
+/* A worker's part in its node's local steps. */
+struct round_part {
+    struct range slots;           /* Empty unless it is a member. */
+    struct range node_slots;      /* In its last round. */
+    uint32_t asks, asks_at_order; /* See struct ask_merge. */
+};
+
 struct sync_session {
     struct assign assigned;
     uint32_t delivered; /* How many slots of that assignment it has delivered. */
     struct pace pace;
     struct nccl_rank nccl_rank;
+    struct round_part round;
 };
 
 /* Keeps a worker that has lost its slots from getting others too soon. */
@@ -81,8 +89,38 @@ struct nccl_comm {
     struct state_version copied, uploading;
 };
 
+struct round {
+    struct range slots;
+    uint64_t step; /* The steps whose results the members have been given. */
+    bool has_open_step;
+    /* Stands for the plan in the steps' messages. It rises when the members change. */
+    uint32_t number, members;
+    uint64_t began_ms, assigned_at_ms;
+    uint64_t step_us; /* How long a step has lately taken. */
+    bool is_leaving;
+    uint64_t hold_until_ms; /* See round_holds_leavers(). 0 if it does not. */
+};
+
+struct merge {
+    struct comm *comm; /* NULL while the broker is fenced. */
+    uint64_t sequence; /* Counts the plan's merges. */
+    enum { MERGE_IDLE, MERGE_ORDERED, MERGE_SUMMING } stage;
+    uint32_t number, sender; /* Of the last order. */
+    /* The step that this node's part reaches, and the furthest of another's. 0 for none. */
+    uint64_t step, heard_step;
+    bool overlaps;
+    uint64_t tell_at_ms;
+    /* As in comm_note_rounding(), for this merge and the last. They hold references. */
+    struct span excess, last_excess;
+    double last_weight;
+};
+
 struct sync_state {
-    struct comm *comm; /* NULL while the broker is fenced. Its allreduce n is step n. */
+    /* NULL while the broker is fenced. Its allreduce n is step n. With local steps it has only this
+     * node. */
+    struct comm *comm;
+    struct round round;
+    struct merge merge;
 };
 
 #endif

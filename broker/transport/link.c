@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "broker/transport/connections.h"
 #include "broker/transport/loss_detection.h"
 #include "common/util/xalloc.h"
 
@@ -12,22 +13,11 @@
 #define UNKNOWN_LAG INT64_MIN
 
 enum {
-    /* These divide the node's window. */
     LEAST_WINDOW_PART = 4,
-    LEAST_BUDGET_PART = 32,
-    LARGEST_FRAGMENT_PART = 16,
-    FRAGMENTS_IN_FLIGHT = 4,
-    /* Fragments may double the round trip, and add this much to it. */
-    QUEUE_MS = 100,
-    /* A link's first fragment is small, to time the bare round trip. A new TCP connection needs
-     * several round trips for a large one, and a queue sized by that would never drain to show the
-     * error. */
-    FIRST_FRAGMENT = 1024,
+    CHUNKS_IN_WINDOW = 8,
+    WINDOW_GROWTH = 24, /* Far links may together have this many times the node's window. */
     MESSAGE_COST = 512, /* Added to each size, so that the window bounds empty messages too. */
-
-    PING_MS = 300,
-    /* After a protocol error libzmq stops reconnecting without a word. Only a new socket helps. */
-    REDIAL_MS = 10000,
+    REPAIR_TRIPS = 3,
 };
 
 void links_clear(struct links *links)
@@ -47,30 +37,45 @@ static uint64_t now_of(const struct links *links)
     return (uint64_t)links->self.at_us / 1000;
 }
 
+static void restart(const struct links *links, struct link *link, uint64_t sharers)
+{
+    uint64_t window = node_window(links);
+    struct capacity_limits limits = {window / CHUNKS_IN_WINDOW, window, window, 1};
+    if (!links->relayed) {
+        limits.least_window = window / min_u64(sharers, LEAST_WINDOW_PART);
+        limits.largest_window = WINDOW_GROWTH * window / sharers;
+        limits.connections = (uint32_t)min_u64(DATA_CONNECTIONS, NODE_CONNECTIONS / sharers);
+    }
+    capacity_restart(&link->capacity, limits);
+    for (uint32_t index = 0; index < LINK_CONNECTIONS; index++) {
+        struct link_connection *connection = &link->connections[index];
+        connection->sent = connection->acknowledged = connection->probe_at_ms = 0;
+        connection->seen = connection->told = 0;
+        connection->used = false;
+    }
+    link->losses = link->told_losses = link->repeated_losses = 0;
+    link->repeat_at_ms = link->ping_at_ms = link->budget.earned = link->budget.timed_count = 0;
+    link->has_given_up = link->credit_due = false;
+    link->since[OLDER] = link->since[NEWER] = (struct arrivals){0};
+    link->their_lag_us = UNKNOWN_LAG;
+}
+
 static struct link *add_link(struct links *links, uint64_t peer, uint64_t sharers, uint64_t now_ms)
 {
     struct link *link = APPEND(links, items);
     *link = (struct link){
         .peer = peer,
-        .window = node_window(links) / min_u64(max_u64(sharers, 1), LEAST_WINDOW_PART),
-        .budget = {node_window(links) / LEAST_BUDGET_PART, .least_round_trip_ms = NEVER},
-        .heard_at_ms = now_ms,
-        .their_lag_us = UNKNOWN_LAG};
+        .connections[MAIN_CONNECTION] = {.is_open = true, .heard_until_ms = now_ms + SILENCE_MS},
+        .heard_at_ms = now_ms};
+    restart(links, link, sharers);
+    link->budget = fragment_budget_first(&link->capacity);
     return link;
-}
-
-/* The first message tells the peer whose connection this is, before any large one is on its way. */
-static void dial(struct links *links, struct link *link, uint64_t now_ms)
-{
-    outbox_do(links->outbox, DO_CONNECT, link->peer, link->address);
-    link->dialled_at_ms = now_ms;
-    link->unheard_since_ms = 0;
-    links_send(links, link, &(struct message){.type = MSG_CREDIT});
 }
 
 void links_follow(struct links *links, const struct plan *plan, uint64_t now_ms)
 {
     struct links old = *links;
+    uint64_t sharers = max_u64(plan->nodes_count, 2) - 1;
     EACH (link, &old, items)
         if (plan_find_node(plan, link->peer) == NULL)
             outbox_do(links->outbox, DO_DISCONNECT, link->peer, NULL);
@@ -81,20 +86,14 @@ void links_follow(struct links *links, const struct plan *plan, uint64_t now_ms)
         if (node->incarnation == links->self.sender)
             continue;
         const struct link *before = links_find(&old, node->incarnation);
-        struct link *link = add_link(links, node->incarnation, plan->nodes_count - 1, now_ms);
-        link->address = node->address;
-        if (before == NULL) {
-            dial(links, link, now_ms);
-            continue;
+        struct link *link = add_link(links, node->incarnation, sharers, now_ms);
+        if (before != NULL) {
+            *link = *before;
+            restart(links, link, sharers);
         }
-        link->heard = before->heard;
-        link->heard_at_ms = before->heard_at_ms;
-        link->their_term = before->their_term;
-        link->has_coord = before->has_coord;
-        link->dialled_at_ms = before->dialled_at_ms;
-        link->unheard_since_ms = before->unheard_since_ms;
-        link->budget.in_flight = before->budget.in_flight;
-        link->budget.least_round_trip_ms = before->budget.least_round_trip_ms;
+        link->address = node->address;
+        if (before == NULL)
+            connections_dial(links, link, now_ms);
     }
     links_clear(&old);
 }
@@ -121,93 +120,49 @@ struct link *links_find(const struct links *links, uint64_t peer)
     return NULL;
 }
 
-static uint64_t in_flight(const struct link *link)
-{
-    return link->sent - link->acknowledged;
-}
-
 bool link_has_room(const struct link *link)
 {
-    return in_flight(link) < link->window;
+    return capacity_in_flight(&link->capacity) < capacity_window(&link->capacity);
 }
 
-static bool is_untimed(const struct fragment_budget *budget)
+uint64_t link_trips_ms(const struct link *link, uint32_t trips)
 {
-    return budget->least_round_trip_ms == NEVER && budget->timed_count == 0;
+    return trips * link_round_trip_us(&link->round_trip) / 1000;
 }
 
-uint64_t links_room_for_fragment(const struct links *links, const struct link *link)
-{
-    const struct fragment_budget *budget = &link->budget;
-    /* The rest of the window is always left to steps. */
-    uint64_t allowed = min_u64(budget->in_flight, link->window - link->window / 4);
-    uint64_t size =
-        min_u64(budget->in_flight / FRAGMENTS_IN_FLIGHT,
-                is_untimed(budget) ? FIRST_FRAGMENT : node_window(links) / LARGEST_FRAGMENT_PART);
-    /* If each small message earned a whole fragment, quick steps would fill the window with
-     * fragments. */
-    return link_has_room(link) && (in_flight(link) < allowed || budget->earned >= size) ? size : 0;
-}
-
-static void charge_budget(const struct links *links, struct link *link,
-                          const struct message *message)
-{
-    struct fragment_budget *budget = &link->budget;
-    if (message->type != MSG_FRAGMENT) {
-        budget->earned = min_u64(budget->earned + message->data.size, link->window / 2);
-        return;
-    }
-    budget->earned -= min_u64(budget->earned, message->data.size);
-    if (budget->timed_count == 0 && message->data.size > 0 &&
-        (is_untimed(budget) || in_flight(link) >= budget->in_flight / 2)) {
-        budget->timed_count = link->sent;
-        budget->timed_in_flight = in_flight(link);
-        budget->timed_at_ms = now_of(links);
-    }
-}
-
-/* The bytes that were in flight have taken one round trip, which gives the link's rate. */
-static void resize_budget(const struct links *links, struct link *link)
-{
-    struct fragment_budget *budget = &link->budget;
-    if (budget->timed_count == 0 || link->acknowledged < budget->timed_count)
-        return;
-    uint64_t round_trip_ms = max_u64(1, now_of(links) - budget->timed_at_ms);
-    budget->least_round_trip_ms = min_u64(budget->least_round_trip_ms, round_trip_ms);
-    uint64_t fitting =
-        budget->timed_in_flight * (2 * budget->least_round_trip_ms + QUEUE_MS) / round_trip_ms;
-    budget->in_flight = max_u64(node_window(links) / LEAST_BUDGET_PART,
-                                min_u64(fitting, min_u64(2 * budget->in_flight, link->window)));
-    budget->timed_count = 0;
-}
-
-void link_hear(struct link *link, const struct envelope *envelope, uint64_t now_ms)
+void link_hear_bytes(struct link *link, uint32_t connection, uint64_t now_ms)
 {
     link->heard = true;
     link->heard_at_ms = now_ms;
-    if (envelope != NULL) {
-        link->their_term = envelope->term;
-        link->has_coord = envelope->has_coord;
-    }
-    if (envelope != NULL && !envelope->deaf)
-        link->unheard_since_ms = 0;
-    else if (envelope != NULL && link->unheard_since_ms == 0)
-        link->unheard_since_ms = max_u64(now_ms, SILENCE_MS + 1) - SILENCE_MS;
+    link->connections[connection].heard_until_ms =
+        now_ms + SILENCE_MS + link_trips_ms(link, REPAIR_TRIPS);
 }
 
-static uint64_t unheard_ms(const struct link *link, uint64_t now_ms)
+void links_hear(const struct links *links, struct link *link, const struct envelope *envelope)
 {
-    return link->unheard_since_ms == 0 ? 0 : now_ms - min_u64(now_ms, link->unheard_since_ms);
+    link_hear_bytes(link, envelope->connection, now_of(links));
+    if (!link_round_trip_hear(&link->round_trip, envelope, (uint64_t)links->self.at_us))
+        return;
+    link->their_term = envelope->term;
+    link->has_coord = envelope->has_coord;
+    connections_on_heard(link, envelope->hears, now_of(links));
+}
+
+uint64_t link_silent_ms(const struct link *link, uint64_t now_ms)
+{
+    return now_ms - min_u64(now_ms, link->heard_at_ms + link_trips_ms(link, REPAIR_TRIPS));
 }
 
 uint64_t link_broken_ms(const struct link *link, uint64_t now_ms)
 {
-    return max_u64(now_ms - link->heard_at_ms, unheard_ms(link, now_ms));
+    uint64_t unheard_ms =
+        link->unheard_since_ms == 0 ? 0 : now_ms - min_u64(now_ms, link->unheard_since_ms);
+    return max_u64(link_silent_ms(link, now_ms), unheard_ms);
 }
 
 bool link_is_in_doubt(const struct link *link, uint64_t now_ms)
 {
-    return !link->heard || now_ms - link->heard_at_ms > 3 * (uint64_t)PING_MS;
+    return !link->heard || link_silent_ms(link, now_ms) > 3 * (uint64_t)PING_MS;
 }
 
 static uint64_t cost_of(const struct message *message)
@@ -254,21 +209,39 @@ uint64_t link_delay_us(const struct link *link)
     return (uint64_t)fmax(0, (double)lag_us(link) + (double)link->their_lag_us);
 }
 
+void links_send_on(struct links *links, struct link *link, uint32_t index, struct message *message)
+{
+    struct envelope *envelope = &message->envelope;
+    struct link_connection *connection = &link->connections[index];
+    uint64_t now_us = (uint64_t)links->self.at_us;
+    connection->sent += cost_of(message);
+    connection->used = true;
+    capacity_on_send(&link->capacity, cost_of(message),
+                     message->type == MSG_PART || message->type == MSG_SUM, now_us);
+    fragment_budget_on_send(&link->budget, &link->capacity, message, now_of(links));
+    /* Credit that waits behind data, or travels with much, is given again by itself. */
+    bool gives_credit = message->type == MSG_CREDIT ? index == connections_choose(link, MSG_CREDIT)
+                                                    : !connection_is_busy(link, index);
+    link->credit_due &= !gives_credit;
+    *envelope = links->self;
+    for (uint32_t i = 0; i < DATA_CONNECTIONS; i++) {
+        envelope->seen[i] = link->connections[i].seen;
+        if (gives_credit)
+            link->connections[i].told = envelope->seen[i];
+    }
+    envelope->connection = index;
+    envelope->sent = connection->sent;
+    envelope->losses = link->losses;
+    envelope->lag_us = lag_us(link);
+    envelope->echo_us = link_round_trip_echo(&link->round_trip, now_us);
+    envelope->hears = connections_heard(link, now_of(links));
+    envelope->to = links->relayed ? link->peer : 0;
+    outbox_send(links->outbox, links->relayed ? TO_RELAY : TO_PEER, link->peer, message);
+}
+
 void links_send(struct links *links, struct link *link, struct message *message)
 {
-    link->sent += cost_of(message);
-    charge_budget(links, link, message);
-    link->told = link->seen;
-    link->credit_due = false;
-    link->used = true;
-    message->envelope = links->self;
-    message->envelope.sent = link->sent;
-    message->envelope.seen = link->seen;
-    message->envelope.losses = link->losses;
-    message->envelope.lag_us = lag_us(link);
-    message->envelope.deaf = now_of(links) >= link->heard_at_ms + SILENCE_MS;
-    message->envelope.to = links->relayed ? link->peer : 0;
-    outbox_send(links->outbox, links->relayed ? TO_RELAY : TO_PEER, link->peer, message);
+    links_send_on(links, link, connections_choose(link, message->type), message);
 }
 
 void links_ask_again(struct links *links)
@@ -279,48 +252,56 @@ void links_ask_again(struct links *links)
     }
 }
 
+static void take_credit(const struct links *links, struct link *link,
+                        const struct envelope *envelope)
+{
+    uint64_t bytes = 0;
+    for (uint32_t index = 0; index < DATA_CONNECTIONS; index++) {
+        struct link_connection *connection = &link->connections[index];
+        uint64_t seen = envelope->seen[index];
+        /* The peer may still count from an earlier relayed link, which this side has closed. */
+        if (links->relayed && seen > connection->sent) {
+            link->capacity.sent += seen - connection->sent;
+            connection->sent = seen;
+        }
+        if (seen <= connection->acknowledged || seen > connection->sent)
+            continue;
+        bytes += seen - connection->acknowledged;
+        connection->acknowledged = seen;
+        connection->probe_at_ms = 0;
+    }
+    if (bytes == 0)
+        return;
+    capacity_on_credit(&link->capacity, bytes, link_round_trip_us(&link->round_trip),
+                       (uint64_t)links->self.at_us);
+    fragment_budget_on_credit(&link->budget, &link->capacity, now_of(links));
+}
+
 bool links_receive(const struct links *links, struct link *link, const struct message *message)
 {
     const struct envelope *envelope = &message->envelope;
     bool gap = link_find_gap(link, envelope, cost_of(message));
-    /* Credit queues behind our own data, so it is given early. */
+    uint64_t untold = 0;
+    for (uint32_t index = 0; index < DATA_CONNECTIONS; index++)
+        untold += link->connections[index].seen - link->connections[index].told;
     link->credit_due |= gap || message->type == MSG_PROBE ||
-                        (message->type == MSG_FRAGMENT && link->seen > link->told) ||
-                        link->seen - link->told >= link->window / 4;
-    /* The peer may still count from an earlier relayed link, which this side has closed. */
-    if (links->relayed)
-        link->sent = max_u64(link->sent, envelope->seen);
-    if (envelope->seen > link->acknowledged && envelope->seen <= link->sent) {
-        link->acknowledged = envelope->seen;
-        link->probe_at_ms = 0;
-        resize_budget(links, link);
-    }
+                        (message->type == MSG_FRAGMENT && untold > 0) ||
+                        untold >= capacity_bulk(&link->capacity);
+    take_credit(links, link, envelope);
     return link_take_loss(link, envelope, now_of(links));
-}
-
-static uint64_t keep_alive(struct links *links, struct link *link, uint64_t now_ms)
-{
-    if (now_ms < link->ping_at_ms)
-        return link->ping_at_ms;
-    /* TCP backs off for minutes, whereas a new connection finds a healed link at once. */
-    bool silent = now_ms - max_u64(link->heard_at_ms, link->dialled_at_ms) >= SILENCE_MS;
-    if (!links->relayed && (silent || unheard_ms(link, now_ms) >= REDIAL_MS))
-        dial(links, link, now_ms);
-    if (!link->used)
-        links_send(links, link, &(struct message){.type = MSG_CREDIT});
-    link->used = false;
-    return link->ping_at_ms = now_ms + PING_MS;
 }
 
 uint64_t links_advance(struct links *links, uint64_t now_ms)
 {
     uint64_t wake_at = NEVER;
     EACH (link, links, items) {
-        uint64_t probe_at_ms;
-        if (link_take_probe(link, now_ms, &probe_at_ms))
-            links_send(links, link, &(struct message){.type = MSG_PROBE});
-        wake_at = min_u64(wake_at, probe_at_ms);
-        wake_at = min_u64(wake_at, keep_alive(links, link, now_ms));
+        wake_at = min_u64(wake_at, connections_advance(links, link, now_ms));
+        for (uint32_t index = 0; index < DATA_CONNECTIONS; index++) {
+            uint64_t probe_at_ms;
+            if (link_take_probe(link, index, now_ms, &probe_at_ms))
+                links_send_on(links, link, index, &(struct message){.type = MSG_PROBE});
+            wake_at = min_u64(wake_at, probe_at_ms);
+        }
         if (link->credit_due)
             links_send(links, link, &(struct message){.type = MSG_CREDIT});
     }
@@ -333,6 +314,11 @@ void links_discount_absence(struct links *links, uint64_t absence_ms)
         link->heard_at_ms += absence_ms;
         if (link->unheard_since_ms != 0)
             link->unheard_since_ms += absence_ms;
+        if (link->main_unheard_since_ms != 0)
+            link->main_unheard_since_ms += absence_ms;
+        for (uint32_t index = 0; index < LINK_CONNECTIONS; index++)
+            if (link->connections[index].heard_until_ms != 0)
+                link->connections[index].heard_until_ms += absence_ms;
     }
 }
 

@@ -1,16 +1,13 @@
 /* link.h: the links between brokers, with their credit-based flow control.
  *
  * Flow control. Each envelope says how many bytes of chunks, packets and fragments its sender has
- * `sent` on this link under this plan, and the highest such count that it has `seen` from the other
- * side. The bytes in flight are held under a window.
+ * `sent` on its connection under this plan, and the highest such counts that it has `seen` from the
+ * other side. The bytes in flight are held under a window; see capacity.h and connections.h.
  *
  * Loss. The same counts show a lost message; see loss_detection.h.
  *
  * Liveness. An idle link still carries a message now and then, so silence means that it is broken.
  * On a slow link one message can take many seconds, so any byte of it counts as a sign of life.
- *
- * Priority. The fragments of transfers give way to steps. On an idle link, only enough are in
- * flight to fill it, so that a step finds a short queue. On a link that steps fill, they get half.
  *
  * Delay. An envelope also has its sender's clock, `at_us`, and `lag_us`: the recent mean of arrival
  * time minus `at_us` in the other direction. In the sum of the two lags, the clocks' offset
@@ -18,7 +15,11 @@
 #ifndef PACE_BROKER_TRANSPORT_LINK_H
 #define PACE_BROKER_TRANSPORT_LINK_H
 
+#include "broker/transport/fragment_budget.h"
+#include "broker/transport/round_trip.h"
 #include "common/proto/outbox.h"
+
+enum { PING_MS = 300 };
 
 /* "Recent" figures count from the older of two marks, which move on every few seconds. */
 enum { OLDER, NEWER, RECENT_MARKS };
@@ -29,29 +30,35 @@ struct arrivals {
     double lag_us; /* The sum of each message's lag times its bytes. */
 };
 
-/* How much of a link's window the fragments of transfers may use. */
-struct fragment_budget {
-    uint64_t in_flight; /* A fragment may go while fewer bytes than this are in flight. */
-    uint64_t earned;    /* Further bytes for fragments: one for each byte of other traffic. */
-    uint64_t least_round_trip_ms;
-    /* The fragment whose round trip is being timed. Its count is 0 if there is none. */
-    uint64_t timed_count, timed_in_flight, timed_at_ms;
+/* The TCP connection that we have dialled, and the peer's that has the same index. */
+struct link_connection {
+    uint64_t sent, acknowledged;
+    uint64_t probe_at_ms; /* 0 while nothing is outstanding. */
+    uint64_t dialled_at_ms;
+    bool is_open;
+    bool used;           /* Something has been sent in this ping interval. */
+    uint64_t seen, told; /* The peer's count as received, and as last acknowledged to it. */
+    uint64_t heard_until_ms;
 };
 
 struct link {
     uint64_t peer;
-    uint64_t sent, acknowledged, window;
-    uint64_t seen, told; /* The peer's count as received, and as last acknowledged to it. */
-    uint32_t losses, their_losses;
-    uint64_t repeat_at_ms; /* The peer's further losses are not answered before this time. */
-    bool credit_due, owes_repeat;
-    uint64_t probe_at_ms;      /* 0 while nothing is outstanding. */
-    uint64_t unheard_since_ms; /* Since when the peer says that it does not hear us, or 0. */
-    uint64_t needed_at_ms;     /* When a transfer last used this link, if it is relayed. */
+    struct link_connection connections[LINK_CONNECTIONS];
+    struct capacity capacity;
     struct fragment_budget budget;
-    bool used;  /* Something has been sent in this ping interval. */
-    bool heard; /* If false, `heard_at_ms` is when the link was made. */
-    uint64_t ping_at_ms, heard_at_ms, dialled_at_ms;
+    struct link_round_trip round_trip;
+    uint32_t losses;                       /* The gaps that we have found. */
+    uint32_t told_losses, repeated_losses; /* The peer's. */
+    uint64_t repeat_at_ms; /* The peer's further losses are not answered before this time. */
+    bool has_given_up;     /* A connection was closed with data in flight. */
+    bool credit_due;
+    uint32_t they_hear; /* A bit for each of our connections. */
+    /* Since when the peer says that it does not hear us, or the main connection. Otherwise 0. */
+    uint64_t unheard_since_ms, main_unheard_since_ms;
+    uint64_t needed_at_ms; /* When a transfer last used this link, if it is relayed. */
+    bool heard;            /* If false, `heard_at_ms` is when the link was made. */
+    uint64_t ping_at_ms, heard_at_ms;
+    uint32_t dials;
     const char *address; /* Borrowed from the plan. */
     struct arrivals since[RECENT_MARKS];
     int64_t their_lag_us;
@@ -63,7 +70,7 @@ struct links {
     struct outbox *outbox;
     struct envelope self; /* The job id, sender, plan and time of what is sent. */
     bool relayed;         /* These links go through the coordinator, and belong to no plan. */
-    uint64_t node_window; /* For all links together, or 0 for the default. */
+    uint64_t node_window; /* The least for all links together, or 0 for the default. */
     struct link *items;
     uint32_t items_count;
 };
@@ -100,13 +107,17 @@ void links_close(struct links *links, struct link *link);
 
 bool link_has_room(const struct link *link);
 
-/* Returns the size of the transfer fragment that may be sent now, or 0. */
-uint64_t links_room_for_fragment(const struct links *links, const struct link *link);
+/* So many round trips, for a time-out. */
+uint64_t link_trips_ms(const struct link *link, uint32_t trips);
 
-/* Records a sign of life. `envelope` is NULL for bytes that are not yet a whole message. */
-void link_hear(struct link *link, const struct envelope *envelope, uint64_t now_ms);
+/* These record a sign of life: a message, or bytes that are not yet a whole one. */
+void links_hear(const struct links *links, struct link *link, const struct envelope *envelope);
+void link_hear_bytes(struct link *link, uint32_t connection, uint64_t now_ms);
 
-/* Returns for how long nothing has got through, in the worse of the two directions. */
+/* Returns for how long the peer has been silent, beyond what TCP may need to repair a loss. */
+uint64_t link_silent_ms(const struct link *link, uint64_t now_ms);
+
+/* The same, in the worse of the two directions. */
 uint64_t link_broken_ms(const struct link *link, uint64_t now_ms);
 
 /* Whether the peer has yet to speak, or has been silent for longer than on a healthy link. */
@@ -114,6 +125,7 @@ bool link_is_in_doubt(const struct link *link, uint64_t now_ms);
 
 /* Fills in the envelope and sends. The caller checks for room first if the message has data. */
 void links_send(struct links *links, struct link *link, struct message *message);
+void links_send_on(struct links *links, struct link *link, uint32_t index, struct message *message);
 
 /* Reports a loss to every peer, so that each repeats what may still be needed. */
 void links_ask_again(struct links *links);

@@ -4,9 +4,10 @@ enum { PROBE_MS = 100, REPEAT_PAUSE_MS = 20 };
 
 bool link_find_gap(struct link *link, const struct envelope *envelope, uint64_t cost)
 {
-    bool gap = envelope->sent > link->seen + cost;
+    struct link_connection *connection = &link->connections[envelope->connection];
+    bool gap = envelope->sent > connection->seen + cost;
     link->losses += gap;
-    link->seen = max_u64(link->seen, envelope->sent);
+    connection->seen = max_u64(connection->seen, envelope->sent);
     return gap;
 }
 
@@ -14,23 +15,25 @@ bool link_take_loss(struct link *link, const struct envelope *envelope, uint64_t
 {
     /* Repeats are spaced out. If each loss among them caused more at once, they would flood the
      * link. */
-    link->owes_repeat = envelope->losses > link->their_losses;
-    if (!link->owes_repeat || now_ms < link->repeat_at_ms)
+    link->told_losses = (uint32_t)max_u64(link->told_losses, envelope->losses);
+    if (!link_owes_repeat(link) || now_ms < link->repeat_at_ms)
         return false;
-    link->owes_repeat = false;
-    link->their_losses = envelope->losses;
-    link->repeat_at_ms = now_ms + REPEAT_PAUSE_MS;
+    link->has_given_up = false;
+    link->repeated_losses = link->told_losses;
+    link->repeat_at_ms = now_ms + link_trips_ms(link, 1) + REPEAT_PAUSE_MS;
     return true;
 }
 
-bool link_take_probe(struct link *link, uint64_t now_ms, uint64_t *next_ms)
+bool link_take_probe(struct link *link, uint32_t index, uint64_t now_ms, uint64_t *next_ms)
 {
+    struct link_connection *connection = &link->connections[index];
     *next_ms = NEVER;
-    if (link->sent == link->acknowledged && !link->owes_repeat)
+    if (connection->sent == connection->acknowledged &&
+        (index != MAIN_CONNECTION || !link_owes_repeat(link)))
         return false;
-    bool due = link->probe_at_ms != 0 && now_ms >= link->probe_at_ms;
-    if (link->probe_at_ms == 0 || due)
-        link->probe_at_ms = now_ms + PROBE_MS;
-    *next_ms = link->probe_at_ms;
+    bool due = connection->probe_at_ms != 0 && now_ms >= connection->probe_at_ms;
+    if (connection->probe_at_ms == 0 || due)
+        connection->probe_at_ms = now_ms + link_trips_ms(link, 1) + PROBE_MS;
+    *next_ms = connection->probe_at_ms;
     return due;
 }

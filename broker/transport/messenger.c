@@ -8,7 +8,7 @@
 #include "common/util/xalloc.h"
 
 #define FRAGMENT_SIZE (1 * MIB)
-#define MAX_UNACKED_BYTES (16 * MIB)
+#define LEAST_UNACKED_BYTES (16 * MIB)
 #define OWN_BYTES_PER_TURN (4 * MIB)
 
 enum {
@@ -215,7 +215,7 @@ static void flush_queue(const struct messenger *messenger, struct peer_queue *qu
     }
     for (;;) {
         if (queue->unsent == NULL && queue->payloads != NULL && link_has_room(link) &&
-            queue->bytes < MAX_UNACKED_BYTES)
+            queue->bytes < max_u64(LEAST_UNACKED_BYTES, 2 * capacity_window(&link->capacity)))
             cut_fragment(queue);
         const struct queued *next = queue->unsent;
         if (next == NULL || (next->data.size > 0 && !link_has_room(link)))

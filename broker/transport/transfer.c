@@ -119,7 +119,7 @@ uint64_t transfer_advance(struct transfer *transfer, struct links *links, struct
         return now_ms;
     }
     if (now_ms >= transfer->ask_at_ms) {
-        transfer->ask_at_ms = now_ms + REPEAT_MS;
+        transfer->ask_at_ms = now_ms + link_trips_ms(link, 1) + REPEAT_MS;
         links_send(links, link, &(struct message){MSG_FETCH, .fetch = transfer->fetch});
     }
     return transfer->ask_at_ms;
@@ -207,7 +207,7 @@ bool upload_send_fragment(struct upload *upload, struct links *links, struct lin
     bool in_rows = upload->fetch.offset >= blob->data.size;
     struct span whole = in_rows ? blob->rows : blob->data;
     uint64_t offset = upload->fetch.offset - (in_rows ? blob->data.size : 0);
-    uint64_t room = links_room_for_fragment(links, link);
+    uint64_t room = fragment_budget_room(&link->budget, &link->capacity);
     if (offset >= whole.size || room == 0)
         return false;
     send_fragment(upload, links, link,

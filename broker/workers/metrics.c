@@ -11,8 +11,9 @@ void metrics_on_progress(struct broker *broker)
     const struct progress *progress = &broker->progress;
     struct series_list *gathered = &broker->supervision.metrics.gathered;
     series_add(gathered, SERIES_LOSS, false,
-               (struct point){progress->state.step, progress->loss, 1});
-    series_add(gathered, SERIES_LR, false, (struct point){progress->state.step, progress->lr, 1});
+               (struct point){progress_step(progress), progress->loss, 1});
+    series_add(gathered, SERIES_LR, false,
+               (struct point){progress_step(progress), progress->lr, 1});
 }
 
 void metrics_add_logged(struct broker *broker, const struct metrics *metrics)

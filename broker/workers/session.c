@@ -198,14 +198,15 @@ void session_on_leave(struct broker *broker, struct worker *worker, struct leave
 void session_on_progress(struct broker *broker, struct worker *worker, struct progress progress)
 {
     worker->process.has_stepped |= worker->session.progress.state.plan != 0 &&
-                                   progress.state.step > worker->process.lowest_head;
-    worker->process.step = progress.state.step;
+                                   progress_step(&progress) > worker->process.lowest_head;
+    worker->process.step = progress_step(&progress);
     worker->session.progress = progress;
-    if (progress.state.step <= broker->progress.state.step ||
+    bool is_further = progress_step(&progress) > progress_step(&broker->progress);
+    if (!(is_further || progress.state.step > broker->progress.state.step) ||
         !lineage_contains(&broker->plan->lineage, progress.state))
         return;
     broker_set_progress(broker, progress);
-    if (!worker->session.mode->has_servers)
+    if (is_further && !worker->session.mode->has_servers)
         metrics_on_progress(broker);
 }
 

@@ -4,6 +4,7 @@
 
 #include "common/net/auth.h"
 #include "common/os/clock.h"
+#include "common/os/limits.h"
 #include "common/os/process.h"
 #include "common/util/xalloc.h"
 
@@ -19,7 +20,7 @@ enum { BULK_SEND_QUEUE = 16384, BULK_RECEIVE_QUEUE = 1024, CONTROL_QUEUE = 64 };
 /* Free ports are drawn from below the ephemeral range, where a redial can connect to itself. */
 enum { FREE_PORTS_BEGIN = 20000, FREE_PORTS_END = 32768, FREE_PORT_TRIES = 200 };
 
-enum { SOCKET_DESCRIPTORS = 10 };
+enum { SOCKET_DESCRIPTORS = 10 + 2 * DATA_CONNECTIONS };
 
 struct net {
     const struct key *key;
@@ -125,7 +126,10 @@ static struct net_socket *open_socket(struct net *net, enum net_plane plane, int
     } else {
         if (net->bulk_context == NULL) {
             net->bulk_context = or_abort(zmq_ctx_new());
-            zmq_ctx_set(net->bulk_context, ZMQ_MAX_SOCKETS, 2 * MAX_NODES);
+            zmq_ctx_set(net->bulk_context, ZMQ_MAX_SOCKETS, 4 * MAX_NODES);
+            /* A connection stays on one thread, which also encrypts it. */
+            zmq_ctx_set(net->bulk_context, ZMQ_IO_THREADS,
+                        (int)min_u64(usable_cores(), DATA_CONNECTIONS));
         }
         socket->handle = zmq_socket(net->bulk_context, type);
     }

@@ -54,11 +54,11 @@ SCHEMA(range, PLAIN(begin), PLAIN(end));
 SCHEMA(region, PLAIN(size), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names));
 #undef SELF
 #define SELF struct table
-SCHEMA(table, LIST(regions, region), PLAIN(has_rows), PLAIN(bf16_bytes));
+SCHEMA(table, LIST(regions, region), PLAIN(has_rows), PLAIN(roundable_bytes));
 #undef SELF
 #define SELF struct progress
 SCHEMA(progress, STRUCT(state, state_version), MEASURE(loss), MEASURE(lr), PLAIN(slot_ns),
-       PLAIN(cold), PLAIN(epoch), PLAIN(seeks));
+       PLAIN(cold), PLAIN(epoch), PLAIN(seeks), PLAIN(ahead), PLAIN(is_unmerged));
 #undef SELF
 #define SELF struct ranking
 SCHEMA(ranking, STRUCT(ranks, range), PLAIN(world_size), PLAIN(late), PLAIN(has_streams));
@@ -108,11 +108,14 @@ SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(on_gpu
        STRUCT(applied, state_version), PLAIN(step), PLAIN(length), STRUCT(stream_end, stream_end),
        PLAIN(seeks), PLAIN(thaws), PLAIN(commits), PLAIN(has_failed), PLAIN(failed_in),
        PLAIN(error), PLAIN(late_error), PLAIN(must_finish), STRUCT(startup_error, startup_error),
-       STRUCT(wait, group_wait), STRUCT(workload, workload));
+       STRUCT(wait, group_wait), STRUCT(workload, workload), STRUCT(local, local_progress));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),
        PLAIN(stalled_ms), PLAIN(problem));
+#undef SELF
+#define SELF struct logged
+SCHEMA(logged, STRUCT(version, state_version), PLAIN(parent_step));
 #undef SELF
 #define SELF struct heartbeat
 SCHEMA(heartbeat, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid),
@@ -122,13 +125,13 @@ SCHEMA(heartbeat, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(
        ENUM(sum, sum_kind_names), STRUCT(ranking, ranking), STRUCT(generation, generation_facts),
        STRUCT(first_failure, first_failure), PLAIN(idle), PLAIN(grouped), HEX(rank_table),
        PLAIN(master_port), LIST(silent_peers, silent_peer), LIST(workers, worker_heartbeat),
-       LIST(logged, state_version), LIST(storages, inventory), HEX(writer_choice),
-       PLAIN(skipped_save), PLAIN(lagged_save), LIST(node_events, node_event),
-       STRUCT(server, server_heartbeat), PLAIN(head_age_ms), PLAIN(clock_ms),
-       STRUCT(metric_batch, metric_batch), STRUCT(traffic, traffic), LIST(downloads, download),
-       PLAIN(round_trip_ms), PLAIN(saver_step), LIST(fingerprints, fingerprint),
-       PLAIN(save_problem), ENUM(shared_dir_visibility, shared_dir_visibility_names),
-       HEX(mark_token), PLAIN(mark_age_ms));
+       LIST(logged, logged), LIST(storages, inventory), HEX(writer_choice), PLAIN(skipped_save),
+       PLAIN(lagged_save), LIST(node_events, node_event), STRUCT(server, server_heartbeat),
+       PLAIN(head_age_ms), PLAIN(clock_ms), STRUCT(metric_batch, metric_batch),
+       STRUCT(traffic, traffic), LIST(downloads, download), PLAIN(round_trip_ms), PLAIN(saver_step),
+       LIST(fingerprints, fingerprint), PLAIN(save_problem),
+       ENUM(shared_dir_visibility, shared_dir_visibility_names), HEX(mark_token),
+       PLAIN(mark_age_ms));
 #undef SELF
 #define SELF struct job_beginning
 SCHEMA(job_beginning, STRUCT(first_start, first_start), PLAIN(is_fixed), PLAIN(has_begun));
@@ -144,7 +147,7 @@ SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(ev
        PLAIN(saver_step), HEX(rejected_job_id), HEX(coordinator), PLAIN(resumed_from),
        STRUCT(mark, shared_dir_mark), PLAIN(has_settings), PLAIN(led_elsewhere),
        PLAIN(save_is_near), STRUCT(origin, origin), STRUCT(beginning, job_beginning),
-       PLAIN(silence_ms), PLAIN(cannot_store));
+       PLAIN(silence_ms), PLAIN(cannot_store), PLAIN(local_steps), PLAIN(holders_ready));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(digest), PLAIN(reason));
@@ -172,7 +175,8 @@ SCHEMA(plan, PLAIN(number), STRUCT(base, state_version), STRUCT(lineage, lineage
        PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(accepts_changes),
        PLAIN(asked_stop_at), PLAIN(stop_is_final), STRUCT(table, table), LIST(nodes, plan_node),
        ENUM(outcome, job_state_names), PLAIN(reason), STRUCT(servers_plan, servers_plan),
-       STRUCT(recheck, recheck), PLAIN(holders), STRUCT(passes, passes), PLAIN(thawed));
+       STRUCT(recheck, recheck), PLAIN(holders), STRUCT(passes, passes), PLAIN(thawed),
+       STRUCT(local, local_plan));
 #undef SELF
 
 bool node_name_is_valid(const char *name)
@@ -240,6 +244,7 @@ bool plan_is_valid(const struct plan *plan)
     return (next == 0 || next == plan->slots) && plan->slots <= MAX_SLOTS &&
            plan->nodes_count <= MAX_NODES && plan->shares <= MAX_SHARES &&
            plan->source.shares_count <= MAX_SHARES && table_is_valid(&plan->table) &&
+           local_plan_is_valid(&plan->local) &&
            (!plan_has_servers(plan) || servers_plan_is_valid(plan));
 }
 

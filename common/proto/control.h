@@ -7,6 +7,7 @@
 #define PACE_COMMON_PROTO_CONTROL_H
 
 #include "common/proto/fingerprint.h"
+#include "common/proto/local.h"
 #include "common/proto/metrics.h"
 #include "common/proto/ps.h"
 
@@ -97,7 +98,15 @@ struct progress {
     bool cold; /* Its buffer for a copy of the state is not prefaulted, so a copy would be slow. */
     uint64_t epoch; /* Of a sharded stream. */
     bool seeks;     /* After a restart, its own stream would go on from its position. */
+    /* With local steps: how many it has done since `state`, and whether it differs from that. */
+    uint64_t ahead;
+    bool is_unmerged;
 };
+
+static inline uint64_t progress_step(const struct progress *progress)
+{
+    return progress->state.step + progress->ahead;
+}
 
 /* The ranks of a node's workers among all that were started. The world size is 0 until settled. */
 struct ranking {
@@ -232,6 +241,7 @@ struct worker_heartbeat {
     struct startup_error startup_error;
     struct group_wait wait;
     struct workload workload;
+    struct local_progress local;
 };
 
 /* A broker of the plan from which this one has heard nothing lately, or nothing yet. */
@@ -253,6 +263,12 @@ struct download {
     uint64_t received, size; /* The size is 0 until it is known. */
     uint64_t stalled_ms;     /* Since it last made progress. */
     const char *problem;
+};
+
+/* A result in a node's log. */
+struct logged {
+    struct state_version version;
+    uint64_t parent_step;
 };
 
 struct heartbeat {
@@ -285,8 +301,8 @@ struct heartbeat {
     uint32_t silent_peers_count;
     struct worker_heartbeat *workers;
     uint32_t workers_count;
-    /* The versions in its result log, sent only while it is fenced. */
-    struct state_version *logged;
+    /* Its result log, sent only while it is fenced. */
+    struct logged *logged;
     uint32_t logged_count;
     /* Indexed by storage kind. Only the shared dir's writer sends that one. */
     struct inventory *storages;
@@ -361,6 +377,8 @@ struct heartbeat_reply {
     bool save_is_near;   /* The time for a checkpoint is about to come. */
     uint64_t silence_ms; /* If this coordinator is silent for so long, another may take over. */
     bool cannot_store;   /* It cannot write the record. */
+    uint32_t local_steps;
+    uint32_t holders_ready; /* A plan that `awaits_holders`, if they all have its base. */
 };
 
 struct refusal {
@@ -436,7 +454,13 @@ struct plan {
     uint32_t holders; /* The number of workers with slots. */
     struct passes passes;
     bool thawed; /* `table` has room for the frozen segments too. */
+    struct local_plan local;
 };
+
+static inline bool plan_has_local_steps(const struct plan *plan)
+{
+    return plan->local.steps > 0;
+}
 
 static inline bool plan_has_servers(const struct plan *plan)
 {
@@ -449,8 +473,8 @@ static inline bool plan_initializes_servers(const struct plan *plan)
     return plan_has_servers(plan) && plan->servers_plan.commit_log.init_plan == plan->number;
 }
 
-extern const struct schema range_schema, progress_schema, position_schema, heartbeat_schema,
-    rank_table_schema, heartbeat_reply_schema, refusal_schema, plan_schema;
+extern const struct schema range_schema, table_schema, progress_schema, position_schema,
+    heartbeat_schema, rank_table_schema, heartbeat_reply_schema, refusal_schema, plan_schema;
 
 /* A node's name may be a folder's and is shown in logs: letters, digits, '.', '_' and '-'. */
 bool node_name_is_valid(const char *name);

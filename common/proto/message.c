@@ -18,8 +18,10 @@ struct preamble {
 SCHEMA(preamble, PLAIN(version), PLAIN(type));
 #undef SELF
 #define SELF struct envelope
-SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses),
-       PLAIN(at_us), PLAIN(lag_us), PLAIN(deaf), HEX(to), HEX(term), PLAIN(has_coord));
+SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(connection), PLAIN(sent),
+       PLAIN(seen[0]), PLAIN(seen[1]), PLAIN(seen[2]), PLAIN(seen[3]), PLAIN(seen[4]),
+       PLAIN(seen[5]), PLAIN(seen[6]), PLAIN(seen[7]), PLAIN(losses), PLAIN(at_us), PLAIN(lag_us),
+       PLAIN(echo_us), PLAIN(hears), HEX(to), HEX(term), PLAIN(has_coord));
 #undef SELF
 #define SELF struct hello
 SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(on_gpu),
@@ -36,7 +38,7 @@ SCHEMA(acceptance, HEX(digest), HEX(coordinator));
 SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(exact),
        PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(nccl_comm), PLAIN(early_size),
        PLAIN(donates), PLAIN(accepts_changes), STRUCT(passes, passes), PLAIN(thawed),
-       PLAIN(save_is_near), PLAIN(nccl_bf16));
+       PLAIN(save_is_near), PLAIN(nccl_bf16), PLAIN(asks), PLAIN(ends_round));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at), PLAIN(final));
@@ -52,7 +54,8 @@ SCHEMA(byte_range, PLAIN(offset), PLAIN(size));
 SCHEMA(early_send, STRUCT(of, contribute), LIST(ranges, byte_range));
 #undef SELF
 #define SELF struct result
-SCHEMA(result, STRUCT(version, state_version), STRUCT(parent, state_version), PLAIN(on_gpu));
+SCHEMA(result, STRUCT(version, state_version), STRUCT(parent, state_version), PLAIN(on_gpu),
+       PLAIN(is_local), PLAIN(asks), PLAIN(is_overlapped));
 #undef SELF
 #define SELF struct load
 SCHEMA(load, STRUCT(version, state_version), PLAIN(share), PLAIN(shares));
@@ -86,7 +89,7 @@ SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason), PLAIN(fini
 #undef SELF
 #define SELF struct chunk
 SCHEMA(chunk, HEX(comm), PLAIN(sequence), PLAIN(low_watermark), HEX(shape), PLAIN(index),
-       STRUCT(slots, range), PLAIN(attempt), PLAIN(of_group), PLAIN(is_bf16));
+       STRUCT(slots, range), PLAIN(attempt), PLAIN(of_group), ENUM(wire, wire_type_names));
 #undef SELF
 #define SELF struct fetch
 SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset),
@@ -133,7 +136,7 @@ SCHEMA(peer_info, PLAIN(name), PLAIN(address), HEX(token));
 #undef SELF
 #define SELF struct cluster_info
 SCHEMA(cluster_info, PLAIN(version), PLAIN(listens_on), PLAIN(plain_bulk), LIST(nodes, peer_info),
-       PLAIN(nodes_down));
+       PLAIN(nodes_down), PLAIN(has_local_steps));
 #undef SELF
 #define SELF struct words
 SCHEMA(words, PLAIN(text));
@@ -174,6 +177,8 @@ static bool read_message(const uint8_t *data, size_t size, struct message *messa
         return FAIL(error, "a message has the unknown type %u", preamble.type);
     message->type = preamble.type;
     return codec_read(&envelope_schema, data, size, &at, &message->envelope, NULL, error) &&
+           (message->envelope.connection < LINK_CONNECTIONS ||
+            FAIL(error, "a message names a connection that no link has")) &&
            codec_read(body_schemas[message->type], data, size, &at, BODY(message), message->arena,
                       error) &&
            (at == size || FAIL(error, "a message has bytes after its end"));

@@ -13,10 +13,16 @@
 #include "common/util/codec.h"
 
 /* Processes of different versions refuse each other. */
-enum { WIRE_VERSION = 5 };
+enum { WIRE_VERSION = 6 };
 
 /* The most that an encoded message may have. */
 #define MAX_MESSAGE (16 * MIB)
+
+/* A link between brokers has up to so many connections; see broker/transport/connections.h. */
+enum { MAIN_CONNECTION, DATA_CONNECTIONS = 8, CREDIT_CONNECTION = 8, LINK_CONNECTIONS };
+
+/* A node's links share this many for data, but each has its main one. */
+enum { NODE_CONNECTIONS = 16 };
 
 struct envelope {
     uint64_t job_id; /* Messages of another job are refused. */
@@ -26,11 +32,13 @@ struct envelope {
     uint64_t term;
     bool has_coord; /* A broker has lately heard that coordinator. */
     /* Flow control and loss detection between brokers; see broker/transport/link.h. */
-    uint64_t sent, seen;
+    uint32_t connection;
+    uint64_t sent, seen[DATA_CONNECTIONS];
     uint32_t losses;
     int64_t at_us, lag_us;
-    bool deaf;   /* The sender has long heard nothing on this link. */
-    uint64_t to; /* Whom the coordinator should relay it to, or 0. See common/proto/relay.h. */
+    uint64_t echo_us;
+    uint32_t hears; /* A bit for each connection that has lately reached the sender. */
+    uint64_t to;    /* Whom the coordinator should relay it to, or 0. See common/proto/relay.h. */
 };
 
 /* A worker has one channel to its broker for the step loop, and one for its process groups. */
@@ -43,6 +51,7 @@ enum channel_role { CHANNEL_JOB, CHANNEL_GROUP, CHANNEL_ROLES };
 #define ENV_EXACT "PACELINE_EXACT"
 #define ENV_MERGE_SLOTS "PACELINE_MERGE_SLOTS"
 #define ENV_MODE "PACELINE_MODE"
+#define ENV_LOCAL_STEPS "PACELINE_LOCAL_STEPS"
 #define ENV_GPU "PACELINE_GPU"
 #define ENV_RANK "PACELINE_RANK"
 #define ENV_WORLD_SIZE "PACELINE_WORLD_SIZE"
@@ -104,6 +113,9 @@ struct assign {
     bool thawed;       /* As in the plan. */
     bool save_is_near; /* The worker will soon be asked for its share. */
     bool nccl_bf16;    /* A REDUCE may be `as_bf16`, which takes memory. */
+    /* These are for a local step. */
+    uint32_t asks;   /* See struct ask_merge. */
+    bool ends_round; /* No step follows until the merge is done. */
 };
 
 struct stop {
@@ -147,6 +159,10 @@ struct result {
     /* The sum is the one that NCCL has just left on the GPU. It comes along only if the host has it
      * anyway. Sparse rows always do. */
     bool on_gpu;
+    /* These are for local steps; see common/proto/local.h. */
+    bool is_local;      /* It is the sum of the node's own slots, and no merge. */
+    uint32_t asks;      /* If it is local. */
+    bool is_overlapped; /* The worker has gone on from this merge, and keeps those steps. */
 };
 
 /* One share of a state to load. With no shares, the worker's own state gets the version. */
@@ -214,8 +230,8 @@ struct chunk {
     uint32_t index;
     struct range slots;
     uint32_t attempt;
-    bool of_group; /* The comm is a process group's, and not that of the steps. */
-    bool is_bf16;  /* Its float32 gradients have been rounded to bfloat16. */
+    bool of_group;       /* The comm is a process group's, and not that of the steps. */
+    enum wire_type wire; /* What its float32 gradients have been rounded to. */
 };
 
 /* The sender has finished every allreduce of the steps' comm before this one. Chunks say so too,
@@ -327,6 +343,7 @@ struct cluster_info {
     struct peer_info *nodes; /* The nodes that are up. */
     uint32_t nodes_count;
     uint32_t nodes_down;
+    bool has_local_steps;
 };
 
 struct words {
@@ -447,6 +464,11 @@ struct empty {
     X(GATHERED, gathered, whole_state)                                                             \
     X(ASK_INIT_STATE, ask_init_state, share_id)                                                    \
     X(INIT_STATE, init_state, whole_state)                                                         \
+    /* Local steps; see common/proto/local.h. */                                                   \
+    X(ASK_MERGE, ask_merge, ask_merge)                                                             \
+    X(MERGE, merge, merge_order)                                                                   \
+    X(DELTA, delta, delta)                                                                         \
+    X(MERGE_BEGUN, merge_begun, merge_begun)                                                       \
     /* Probes; see common/net/probe.h. */                                                          \
     X(ASK_CLUSTER_INFO, ask_cluster_info, empty)                                                   \
     X(CLUSTER_INFO, cluster_info, cluster_info)                                                    \

@@ -31,7 +31,8 @@ SCHEMA(workload, STRUCT(total, time_spent), STRUCT(recent, time_spent), PLAIN(si
 #undef SELF
 #define SELF struct traffic
 SCHEMA(traffic, MEASURE(summing), PLAIN(step_us), PLAIN(links), HEX(slowest_peer),
-       PLAIN(slowest_us), PLAIN(fastest_us), MEASURE(bytes_per_second));
+       PLAIN(slowest_us), PLAIN(fastest_us), MEASURE(bytes_per_second), MEASURE(steps_per_sum),
+       PLAIN(round_trip_us));
 #undef SELF
 #define SELF struct interval
 SCHEMA(interval, PLAIN(step), PLAIN(begin_us), PLAIN(end_us), PLAIN(track),

@@ -65,11 +65,13 @@ struct workload {
 
 /* A node's last few seconds. A delay is that of both directions together, under the job's load. */
 struct traffic {
-    double summing;   /* The fraction of the time that the broker spent summing. */
-    uint64_t step_us; /* 0 without steps. */
-    uint32_t links;   /* How many links have been measured. */
+    double summing;       /* The fraction of the time that the broker spent summing. */
+    uint64_t step_us;     /* 0 without steps. */
+    double steps_per_sum; /* Between the nodes. Above 1 with local steps. */
+    uint32_t links;       /* How many links have been measured. */
     uint64_t slowest_peer, slowest_us, fastest_us;
     double bytes_per_second; /* From the slowest peer. */
+    uint64_t round_trip_us;  /* To that peer, without any load. */
 };
 
 enum activity {

@@ -25,16 +25,30 @@ void outbox_send(struct outbox *outbox, enum action_kind kind, uint64_t target,
     bool complete = message_encode(message, &bytes);
     struct action *action = add(outbox, kind, target, bytes, complete);
     if (action != NULL) {
+        action->connection = message->envelope.connection;
         action->data = span_ref(message->data);
         action->rows = span_ref(message->rows);
     }
 }
 
-void outbox_do(struct outbox *outbox, enum action_kind kind, uint64_t target, const char *text)
+static struct action *add_text(struct outbox *outbox, enum action_kind kind, uint64_t target,
+                               const char *text)
 {
     struct bytes bytes = {0};
     bool complete = text == NULL || bytes_append(&bytes, text, strlen(text) + 1);
-    add(outbox, kind, target, bytes, complete);
+    return add(outbox, kind, target, bytes, complete);
+}
+
+void outbox_do(struct outbox *outbox, enum action_kind kind, uint64_t target, const char *text)
+{
+    add_text(outbox, kind, target, text);
+}
+
+void outbox_connect(struct outbox *outbox, uint64_t peer, uint32_t connection, const char *address)
+{
+    struct action *action = add_text(outbox, DO_CONNECT, peer, address);
+    if (action != NULL)
+        action->connection = connection;
 }
 
 struct action *outbox_take(struct outbox *outbox)

@@ -17,7 +17,7 @@ enum action_kind {
     TO_SERVICE, /* The target is the kind of its storage. */
     TO_BROKER,
     /* For these, `bytes` is text. */
-    DO_CONNECT,    /* To the target peer, at this address, in place of any older connection. */
+    DO_CONNECT,    /* To the target peer, at this address, in place of the older connection. */
     DO_DISCONNECT, /* From the target peer, dropping what is queued. */
     DO_REDIAL,     /* Make a new connection to the coordinator. */
     DO_START_WORKER,
@@ -32,6 +32,7 @@ enum action_kind {
 struct action {
     enum action_kind kind;
     uint64_t target;
+    uint32_t connection; /* Which of those to a peer. */
     struct bytes bytes;
     struct span data, rows; /* These hold references. */
     struct action *prev, *next;
@@ -52,6 +53,8 @@ void outbox_send(struct outbox *outbox, enum action_kind kind, uint64_t target,
 
 /* `text` may be NULL. */
 void outbox_do(struct outbox *outbox, enum action_kind kind, uint64_t target, const char *text);
+
+void outbox_connect(struct outbox *outbox, uint64_t peer, uint32_t connection, const char *address);
 
 /* The oldest action, which the caller frees, or NULL. */
 struct action *outbox_take(struct outbox *outbox);

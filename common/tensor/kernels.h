@@ -6,6 +6,7 @@
 #define PACE_COMMON_TENSOR_KERNELS_H
 
 #include "common/tensor/dtype.h"
+#include "common/tensor/wire.h"
 
 /* Integers wrap around, and a NaN beats any number. For booleans, a sum is "or". */
 enum reduce_op {
@@ -108,6 +109,9 @@ struct kernels {
     /* Between float32 and bfloat16. */
     void (*to_bf16)(void *out, const void *in, size_t count);
     void (*from_bf16)(void *out, const void *in, size_t count);
+    /* Between float32 and whole blocks of the integer types. */
+    void (*quantise[WIRE_TYPES])(uint8_t *out, const uint8_t *in, size_t blocks);
+    void (*dequantise[WIRE_TYPES])(uint8_t *out, const uint8_t *in, size_t blocks);
     gauge_fn *gauge; /* For float32. */
     scan_fn *scan;
     /* Changes with the values and their order, but is no hash: it keeps up with the memory. */

@@ -11,6 +11,7 @@
 
 #include "common/tensor/half.h"
 #include "common/tensor/kernels_scan.h"
+#include "common/tensor/kernels_wire.h"
 
 #define UNALIGNED __attribute__((aligned(1), may_alias))
 typedef float f32 UNALIGNED;
@@ -389,6 +390,8 @@ const struct kernels KERNEL_SET = {
     .narrow = {FLOATS(narrow), INTEGERS(narrow)},
     .to_bf16 = bf16_store,
     .from_bf16 = bf16_load,
+    .quantise = {[WIRE_INT8] = int8_store, [WIRE_INT4] = int4_store},
+    .dequantise = {[WIRE_INT8] = int8_load, [WIRE_INT4] = int4_load},
     .gauge = f32_gauge,
     .scan = scan_pages,
     .checksum = checksum,

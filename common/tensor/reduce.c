@@ -16,9 +16,10 @@ bool table_is_valid(const struct table *table)
             return false;
         size += region->size;
     }
-    return table->bf16_bytes == 0 ||
+    return table->roundable_bytes == 0 ||
            (table->regions_count > 0 && table->regions->dtype == DTYPE_F32 &&
-            table->bf16_bytes <= table->regions->size && table->bf16_bytes % sizeof(float) == 0);
+            table->roundable_bytes <= table->regions->size &&
+            table->roundable_bytes % sizeof(float) == 0);
 }
 
 uint64_t table_size(const struct table *table)
@@ -31,7 +32,7 @@ uint64_t table_size(const struct table *table)
 
 uint64_t table_digest(const struct table *table)
 {
-    uint64_t digest = 2 * table->bf16_bytes + table->has_rows;
+    uint64_t digest = 2 * table->roundable_bytes + table->has_rows;
     EACH (region, table, regions) {
         const uint64_t facts[] = {region->size, region->dtype, region->op};
         digest = XXH3_64bits_withSeed(facts, sizeof facts, digest);

@@ -18,8 +18,9 @@ struct region {
 struct table {
     struct region *regions;
     uint32_t regions_count;
-    bool has_rows;       /* Sparse rows come with it; see sparse_rows.h. */
-    uint64_t bf16_bytes; /* This many leading bytes are float32 sums that may travel as bfloat16. */
+    bool has_rows; /* Sparse rows come with it; see sparse_rows.h. */
+    uint64_t
+        roundable_bytes; /* This many leading bytes are float32 sums that may travel rounded. */
 };
 
 enum { REGION_ALIGNMENT = 64 };

@@ -60,13 +60,18 @@ static uint32_t samples_before(const struct spec *spec, struct passes passes, ui
     return (uint32_t)(before - takes_one_more);
 }
 
+struct range sampler_pass_samples(const struct spec *spec, struct passes passes, uint64_t step,
+                                  struct range slots)
+{
+    return (struct range){samples_before(spec, passes, step, slots.begin),
+                          samples_before(spec, passes, step, slots.end)};
+}
+
 uint32_t sampler_pass_count(const struct spec *spec, struct passes passes, uint64_t step,
                             struct range slots)
 {
-    if (range_length(slots) == 0)
-        return 0;
-    return samples_before(spec, passes, step, slots.end) -
-           samples_before(spec, passes, step, slots.begin);
+    return range_length(slots) == 0 ? 0
+                                    : range_length(sampler_pass_samples(spec, passes, step, slots));
 }
 
 uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot)
@@ -82,6 +87,12 @@ static void fill_from(const struct spec *spec, uint64_t step, uint32_t before, u
     uint64_t first = step_position(spec, step) + before;
     for (uint32_t i = 0; i < count; i++)
         indices[i] = spec->shuffle ? permute(key, spec->samples, first + i) : first + i;
+}
+
+void sampler_fill_samples(const struct spec *spec, uint64_t step, struct range samples,
+                          uint64_t *indices)
+{
+    fill_from(spec, step, samples.begin, range_length(samples), indices);
 }
 
 void sampler_fill(const struct spec *spec, struct passes passes, uint64_t step, struct range slots,

@@ -15,7 +15,13 @@ uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot);
 uint32_t sampler_pass_count(const struct spec *spec, struct passes passes, uint64_t step,
                             struct range slots);
 
-/* For indexable data. */
+/* Which of the step's samples those are, counted from its first. */
+struct range sampler_pass_samples(const struct spec *spec, struct passes passes, uint64_t step,
+                                  struct range slots);
+
+/* These are for indexable data. */
+void sampler_fill_samples(const struct spec *spec, uint64_t step, struct range samples,
+                          uint64_t *indices);
 void sampler_fill(const struct spec *spec, struct passes passes, uint64_t step, struct range slots,
                   uint64_t *indices);
 

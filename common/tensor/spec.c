@@ -22,7 +22,8 @@ SCHEMA(spec, HEX(seed, "seed"), PLAIN(samples, "samples"), PLAIN(total_steps, "t
        PLAIN(shuffle, "shuffle"), PLAIN(drop_last, "drop_last"), PLAIN(stream, "stream"),
        PLAIN(async, "async"), PLAIN(shards, "shards"), PLAIN(epochs, "epochs"),
        PLAIN(ranks, "ranks"), PLAIN(every_rank, "every_rank"), PLAIN(merges, "merges"),
-       LIST(segments, segment, "segments"), STRUCT(first_start, first_start, "first_start"));
+       LIST(segments, segment, "segments"), STRUCT(first_start, first_start, "first_start"),
+       PLAIN(local_steps, "local_steps"));
 #undef SELF
 
 bool segment_check(const struct segment *segment, struct error *error)
@@ -67,6 +68,9 @@ static bool check_sampling(const struct spec *spec, struct error *error)
                     spec->ranks, MAX_SLOTS);
     if (spec->every_rank && (!spec->stream || spec->async))
         return FAIL(error, "every_rank needs a stream, and sync mode; leave it out");
+    if (spec->local_steps > 0 && (!spec_is_indexable(spec) || spec->async))
+        return FAIL(error, "--local-steps needs sync mode, and data that has a length and can be "
+                           "indexed; leave it out for a stream, and for DataParallel");
     if (spec->stream)
         return (spec->samples == 0 && spec->batch_size == 0 && spec->micro_batch == 0 &&
                 spec->shards == 0) ||
@@ -210,7 +214,7 @@ bool spec_table(const struct spec *spec, struct table *table)
                 continue;
             region.size += segment_dense_size(segment);
             if (dtype == DTYPE_F32 && segment_is_gradient(segment))
-                table->bf16_bytes += segment_dense_size(segment);
+                table->roundable_bytes += segment_dense_size(segment);
         }
         if (dtype == DTYPE_F64)
             region.size += (FOOTER_SEGMENTS + spec->segments_count) * sizeof(double);

@@ -76,6 +76,7 @@ struct spec {
     struct segment *segments;
     uint32_t segments_count;
     struct first_start first_start;
+    uint32_t local_steps; /* 0 unless the job has them; see common/proto/local.h. */
 };
 
 /* A step has this many slots if the program gives no micro_batch, and they cannot be fine. */

@@ -43,7 +43,9 @@ static void reject_exit_saves(struct coord *coord, const struct copy *one, const
 void exit_saves_compare(struct coord *coord)
 {
     const struct copy *last = NULL;
-    if (kind_of_job(coord)->state_on_servers || job_has_ended(coord->job.outcome) ||
+    /* With local steps each node has an optimizer of its own. */
+    if (kind_of_job(coord)->state_on_servers || kind_local_steps(coord) > 0 ||
+        job_has_ended(coord->job.outcome) ||
         !(kind_is_exact(coord) || coord->job.record.rounds_alike))
         return;
     EACH (copy, &coord->copy_index, items) {

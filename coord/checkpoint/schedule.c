@@ -134,7 +134,7 @@ void schedule_fill(struct coord *coord, struct plan *plan, bool save_lost)
         schedule->owed = last_due;
     plan->save_every = schedule->every;
     if (schedule->owed <= base && !is_on_its_way(coord, schedule->owed))
-        plan->save_at = base;
+        plan->save_at = max_u64(base, plan->local.unmerged_to);
 }
 
 bool schedule_save_is_near(const struct coord *coord)

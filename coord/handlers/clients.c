@@ -7,6 +7,7 @@
 #include "coord/checkpoint/requests.h"
 #include "coord/checkpoint/schedule.h"
 #include "coord/handlers/reply.h"
+#include "coord/job/kind.h"
 #include "coord/job/lifecycle.h"
 #include "coord/membership/nodes.h"
 #include "coord/monitor/status.h"
@@ -104,7 +105,8 @@ void clients_on_ask_trace(struct coord *coord, struct trace request, uint64_t cl
 void clients_send_cluster_info(struct coord *coord, uint64_t client)
 {
     const struct job_options *options = &coord->options;
-    struct cluster_info cluster_info = {options->version, options->listens_on, options->plain_bulk};
+    struct cluster_info cluster_info = {options->version, options->listens_on, options->plain_bulk,
+                                        .has_local_steps = kind_local_steps(coord) > 0};
     EACH (node, &coord->membership, nodes) {
         cluster_info.nodes_down += node->state == NODE_DOWN;
         if (node_is_up(node) && node->message != NULL)

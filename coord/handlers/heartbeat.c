@@ -32,10 +32,10 @@ static void take_progress(struct coord *coord, const struct node *node)
         staleness_on_commit_log(coord, &node->heartbeat->server.commit_log);
     if (news.has_loss)
         throughput_report_progress(coord);
-    if (news.head_moved) {
+    if (news.head_moved)
         goodput_on_step(coord, node);
+    if (news.has_more_steps)
         throughput_on_step(coord);
-    }
 }
 
 /* A broker repeats each node event until a reply has acknowledged it. */

@@ -13,6 +13,7 @@
 #include "coord/membership/ranks.h"
 #include "coord/membership/servers.h"
 #include "coord/membership/stream_ranks.h"
+#include "coord/plan/rounds.h"
 #include "coord/policy/admission.h"
 #include "coord/policy/stragglers.h"
 
@@ -49,10 +50,10 @@ void reply_send(struct coord *coord, const struct node *node)
     struct reply_cache *cache = &coord->reply_cache;
     if (!cache->fresh) {
         struct rank_table rank_table = ranks_build_table(coord);
-        *cache = (struct reply_cache){context_pause_ms(coord) > 0, stragglers_patience_ms(coord),
-                                      servers_staleness_bound(coord),
-                                      codec_digest(&rank_table_schema, &rank_table),
-                                      admission_job_beginning(coord)};
+        *cache = (struct reply_cache){
+            context_pause_ms(coord) > 0,    stragglers_patience_ms(coord),
+            servers_staleness_bound(coord), codec_digest(&rank_table_schema, &rank_table),
+            admission_job_beginning(coord), rounds_find_holders_ready(coord)};
         free(rank_table.nodes);
     }
     struct heartbeat_reply reply = {
@@ -76,7 +77,7 @@ void reply_send(struct coord *coord, const struct node *node)
         .may_merge =
             coord->job.spec_digest != 0 ? coord->job.record.spec.merges : !coord->options.exact,
         .beginning = cache->beginning,
-        .wire_bf16 = coord->options.wire_bf16,
+        .wire_bf16 = coord->options.wire == WIRE_BFLOAT16,
         .nccl_bf16 = coord->options.nccl_bf16,
         .staleness = cache->staleness,
         .drain = node->drain,
@@ -102,6 +103,8 @@ void reply_send(struct coord *coord, const struct node *node)
                          is_under_way_without(coord, node),
         .origin = coord->job.record.origin,
         .silence_ms = own_silence_ms(coord, cache->patience_ms),
+        .local_steps = kind_local_steps(coord),
+        .holders_ready = cache->holders_ready,
         .cannot_store = store_is_stuck(coord),
         .mark = node == &coord->membership.archive ? (struct shared_dir_mark){0}
                                                    : shared_dir_mark(coord)};

@@ -18,6 +18,7 @@ struct reply_cache {
     bool fresh;
     uint64_t patience_ms, staleness, rank_table_digest;
     struct job_beginning beginning;
+    uint32_t holders_ready;
 };
 
 /* The clients that asked for a stop. They are sent the status once the job has ended. */

@@ -25,6 +25,9 @@ struct job_kind {
 /* A job keeps its kind until its nodes end, even if its coordinator is restarted with another. */
 const struct job_kind *kind_of_job(const struct coord *coord);
 
+/* 0 unless the job has local steps. It keeps them likewise. */
+uint32_t kind_local_steps(const struct coord *coord);
+
 /* Whether the workers use a group or MASTER_PORT, and no step loop. That shows only as they run,
  * under either kind. Such a job's plans have no recovery point; see membership/generation.h. */
 bool kind_has_fixed_ranks(const struct coord *coord);

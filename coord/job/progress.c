@@ -13,14 +13,22 @@ struct progress_news progress_on_heartbeat(struct coord *coord, const struct hea
         return (struct progress_news){0};
     struct progress_news news = {.is_current = true,
                                  .head_moved = heartbeat->head > coord->job.head,
-                                 .has_loss = heartbeat->progress.state.step >
-                                             coord->job.progress.state.step};
+                                 .has_loss = progress_step(&heartbeat->progress) >
+                                             progress_step(&coord->job.progress)};
+    uint64_t steps = progress_steps(coord);
     coord->job.has_stepped |= heartbeat->head > checkpoints_saved_step(coord);
     if (news.head_moved)
         coord->job.head = heartbeat->head;
     if (news.has_loss)
         coord->job.progress = heartbeat->progress;
+    news.has_more_steps = progress_steps(coord) > steps;
     return news;
+}
+
+uint64_t progress_steps(const struct coord *coord)
+{
+    const struct progress *progress = &coord->job.progress;
+    return max_u64(coord->job.head, progress->ahead > 0 ? progress_step(progress) : 0);
 }
 
 uint64_t progress_total_steps(const struct coord *coord)
@@ -88,6 +96,8 @@ void progress_on_plan(struct coord *coord, const struct plan *plan, bool is_live
         coord->job.former_head = 0;
     if (!progress_follows_plan(coord, plan))
         return;
+    if (plan->local.unmerged_plan == 0)
+        coord->job.progress.ahead = 0;
     if (progress_is_set_back(coord, plan))
         coord->job.progress.state.step = min_u64(coord->job.progress.state.step, step);
     coord->job.head = step;

@@ -9,9 +9,13 @@
 struct progress_news {
     bool is_current; /* The node runs the last plan that had a recovery point. */
     bool head_moved, has_loss;
+    bool has_more_steps; /* progress_steps() has risen. */
 };
 
 struct progress_news progress_on_heartbeat(struct coord *coord, const struct heartbeat *heartbeat);
+
+/* The head, or with local steps the most that a node has done. */
+uint64_t progress_steps(const struct coord *coord);
 
 /* The step at which the job finishes, as far as that is known. */
 uint64_t progress_total_steps(const struct coord *coord);

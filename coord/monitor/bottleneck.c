@@ -7,6 +7,7 @@
 #include "coord/job/kind.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
+#include "coord/monitor/advice.h"
 #include "coord/policy/stragglers.h"
 
 /* A slow worker takes this many times as long as the middle one, and a slow link as the best
@@ -200,12 +201,13 @@ static struct bottleneck_verdict judge_network(const struct coord *coord,
                            : verdict.share >= CULPRITS_SHARE &&
                                  (double)worst->slowest_us >= SLOW_LINK * (double)links.best_us)) {
         name_link(&verdict, &links);
+        strbuf_set(&verdict.text, "%s; %s", verdict.text.text,
+                   advice_for_network(coord, worst, verdict.share).text);
     } else if (slow && verdict.share >= GENERAL_SHARE) {
         verdict.kind = BOTTLENECK_NETWORK;
         strbuf_set(&verdict.text,
-                   "the network keeps workers waiting %.0f%% of the time, alike on all links; "
-                   "larger batches make up for that",
-                   100 * verdict.share);
+                   "the network keeps workers waiting %.0f%% of the time, alike on all links; %s",
+                   100 * verdict.share, advice_for_network(coord, worst, verdict.share).text);
     } else if (idle >= GENERAL_SHARE && links.summing >= idle / 2) {
         verdict.kind = BOTTLENECK_SUM;
         strbuf_set(&verdict.text,

@@ -15,23 +15,23 @@ void throughput_report_progress(struct coord *coord)
 {
     const struct progress *progress = &coord->job.progress;
     uint64_t total = progress_total_steps(coord);
-    bool due =
-        total == OPEN_ENDED
-            ? coord->now_ms >= coord->throughput.reported_ms + OPEN_ENDED_PROGRESS_MS
-            : coord->now_ms >= coord->throughput.reported_ms + PROGRESS_MS &&
-                  progress->state.step >= coord->throughput.reported_step + total / PROGRESS_EVENTS;
+    bool due = total == OPEN_ENDED
+                   ? coord->now_ms >= coord->throughput.reported_ms + OPEN_ENDED_PROGRESS_MS
+                   : coord->now_ms >= coord->throughput.reported_ms + PROGRESS_MS &&
+                         progress_step(progress) >=
+                             coord->throughput.reported_step + total / PROGRESS_EVENTS;
     /* A state that has only been loaded has no loss. */
     bool is_loaded =
-        isnan(progress->loss) && progress->state.step == coord->change.current.plan.base.step;
+        isnan(progress->loss) && progress_step(progress) == coord->change.current.plan.base.step;
     if (is_loaded || isnan(progress->lr) ||
-        !(due || !coord->throughput.has_reported || progress->state.step == total))
+        !(due || !coord->throughput.has_reported || progress_step(progress) == total))
         return;
     coord->throughput.has_reported = true;
-    coord->throughput.reported_step = progress->state.step;
+    coord->throughput.reported_step = progress_step(progress);
     coord->throughput.reported_ms = coord->now_ms;
     events_emit(coord, EVENT_PROGRESS, NULL, NULL,
                 "loss %.4g after %" PRIu64 " steps, at a learning rate of %g", progress->loss,
-                progress->state.step, progress->lr);
+                progress_step(progress), progress->lr);
 }
 
 void throughput_on_step(struct coord *coord)
@@ -43,7 +43,8 @@ void throughput_on_step(struct coord *coord)
     if (*count == RATE_SAMPLES)
         memmove(coord->throughput.samples, coord->throughput.samples + 1,
                 --*count * sizeof *coord->throughput.samples);
-    coord->throughput.samples[(*count)++] = (struct rate_sample){coord->now_ms, coord->job.head};
+    coord->throughput.samples[(*count)++] =
+        (struct rate_sample){coord->now_ms, progress_steps(coord)};
 }
 
 void throughput_on_plan(struct coord *coord, const struct plan *plan)
@@ -62,9 +63,9 @@ bool throughput_is_stalled(const struct coord *coord)
 {
     const struct rate_sample *oldest = &coord->throughput.samples[0];
     uint64_t usual_ms = 0;
-    if (coord->throughput.samples_count > 0 && coord->job.head > oldest->step)
-        usual_ms =
-            (coord->throughput.head_moved_ms - oldest->at_ms) / (coord->job.head - oldest->step);
+    if (coord->throughput.samples_count > 0 && progress_steps(coord) > oldest->step)
+        usual_ms = (coord->throughput.head_moved_ms - oldest->at_ms) /
+                   (progress_steps(coord) - oldest->step);
     return coord->now_ms - coord->throughput.head_moved_ms > STALL_MS + 2 * usual_ms;
 }
 
@@ -73,17 +74,17 @@ void throughput_describe(const struct coord *coord, struct status *status)
     const struct spec *spec = &coord->job.record.spec;
     const struct rate_sample *oldest = &coord->throughput.samples[0];
     if (status->state != JOB_RUNNING || coord->throughput.samples_count == 0 ||
-        coord->job.head <= oldest->step || coord->throughput.head_moved_ms <= oldest->at_ms ||
+        progress_steps(coord) <= oldest->step || coord->throughput.head_moved_ms <= oldest->at_ms ||
         throughput_is_stalled(coord))
         return;
     double seconds = (double)(coord->throughput.head_moved_ms - oldest->at_ms) / 1000;
-    status->steps_per_second = (double)(coord->job.head - oldest->step) / seconds;
+    status->steps_per_second = (double)(progress_steps(coord) - oldest->step) / seconds;
     if (spec_is_indexable(spec))
-        status->samples_per_second = (double)(spec_samples_before(spec, coord->job.head) -
+        status->samples_per_second = (double)(spec_samples_before(spec, progress_steps(coord)) -
                                               spec_samples_before(spec, oldest->step)) /
                                      seconds;
     uint64_t total = progress_total_steps(coord);
-    if (total != OPEN_ENDED && total >= coord->job.head)
-        status->seconds_left =
-            (double)(total - coord->job.head) * seconds / (double)(coord->job.head - oldest->step);
+    if (total != OPEN_ENDED && total >= progress_steps(coord))
+        status->seconds_left = (double)(total - progress_steps(coord)) * seconds /
+                               (double)(progress_steps(coord) - oldest->step);
 }

@@ -11,6 +11,7 @@
 #include "coord/plan/candidates.h"
 #include "coord/plan/mode.h"
 #include "coord/plan/replay.h"
+#include "coord/plan/rounds.h"
 #include "coord/plan/slots.h"
 #include "coord/policy/poison.h"
 #include "coord/policy/stragglers.h"
@@ -51,6 +52,7 @@ static bool any_worker_thaws(const struct coord *coord)
 static bool needs_change(struct coord *coord)
 {
     return holders_differ(coord) || stragglers_are_overdue(coord) ||
+           rounds_have_lost_state(coord) ||
            (!coord->change.current.plan.thawed && any_worker_thaws(coord));
 }
 
@@ -133,7 +135,8 @@ static bool awaits_link(struct coord *coord, uint64_t step)
 static bool exclusion_loses_work(struct coord *coord, struct state_version with,
                                  struct state_version without)
 {
-    return without.step + 1 < with.step && awaits_link(coord, with.step);
+    uint64_t in_result = max_u64(1, 2 * (uint64_t)coord->job.record.spec.local_steps);
+    return without.step + in_result < with.step && awaits_link(coord, with.step);
 }
 
 static enum handover judge_leavers(const struct coord *coord, struct state_version base)
@@ -178,7 +181,10 @@ static bool fill_plan(struct coord *coord, struct recovery_point base,
     for (uint32_t i = 0; i < plan->table.regions_count; i++)
         plan->table.regions[i] = regions[i];
     free(regions);
-    return has_lost_holder(coord, candidates);
+    if (spec.local_steps > 0)
+        rounds_fill_plan(coord, candidates, plan, arena);
+    /* Workers with unmerged steps cannot save the base again. */
+    return has_lost_holder(coord, candidates) || plan->local.unmerged_plan != 0;
 }
 
 /* Workers may already be inside the step after the recovery point. A stop finishes that step,
@@ -186,7 +192,10 @@ static bool fill_plan(struct coord *coord, struct recovery_point base,
 static uint64_t choose_stop(const struct coord *coord, struct recovery_point base,
                             const struct plan *plan)
 {
-    (void)plan;
+    if (plan->local.unmerged_plan != 0)
+        return plan->local.unmerged_to;
+    if (plan_has_local_steps(plan) && base.pause != NO_PAUSE)
+        return base.version.step;
     if (base.pause == PAUSE_BEFORE_POISON)
         return poison_presave_step(coord, base.version.step);
     bool is_there = coord->job.stop_at != 0 && coord->job.stop_at == base.version.step;

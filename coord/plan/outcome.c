@@ -17,7 +17,7 @@ enum { SHARED_DIR_MS = 3000, BUCKET_MS = 120000 };
 void outcome_on_plan(struct coord *coord, uint64_t base_step, bool is_live)
 {
     struct strbuf text;
-    if (!is_live || !coord->job.stopping || !kind_of_job(coord)->ordered_steps ||
+    if (!is_live || !coord->job.stopping || kind_of_job(coord)->state_on_servers ||
         base_step + 1 >= coord->job.furthest_applied)
         return;
     strbuf_set(&text,

@@ -29,7 +29,12 @@ static bool is_sound(const struct coord *coord, const struct applicant *applican
            description_check(&applicant->description, error) &&
            (applicant->spec.async == kind_of_job(coord)->async ||
             FAIL(error, "it is in %s mode, and the job is not; leave " ENV_MODE " as it is set",
-                 applicant->spec.async ? "async" : "sync"));
+                 applicant->spec.async ? "async" : "sync")) &&
+           (applicant->spec.local_steps == kind_local_steps(coord) ||
+            FAIL(error,
+                 "it has %u local steps, and the job has %u; leave " ENV_LOCAL_STEPS
+                 " as it is set",
+                 applicant->spec.local_steps, kind_local_steps(coord)));
 }
 
 static void refuse_start(struct coord *coord, const char *what, const struct report *report)

@@ -49,8 +49,9 @@ void poison_on_worker_death(struct coord *coord, const struct node *node,
     if (!where->in_step || coord->job.spec_digest == 0 ||
         where->step >= coord->job.record.spec.total_steps)
         return;
-    /* Servers lose nothing in a crash, but the last worker to crash leaves nobody to save them. */
-    if (kind_of_job(coord)->state_on_servers) {
+    /* Servers lose nothing in a crash, but the last worker to crash leaves nobody to save them.
+     * With local steps, the job goes past a pass that fails, and tries it again later. */
+    if (!kind_of_job(coord)->ordered_steps) {
         if (coord->job.head > 0)
             schedule_ask(coord, coord->job.head);
         if (where->in_slot)

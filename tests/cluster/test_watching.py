@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 
 import pytest
@@ -68,6 +69,7 @@ def test_status_names_a_slow_link(lab, network, slowed, culprit):
     if found["kind"] == "link":
         found["name"], found["peer"] = sorted([found["name"], found["peer"]])
     assert culprit.items() <= found.items(), found["text"]
+    assert re.search(r"bfloat16 halves the bytes, and --local-steps \d+ --wire int8", found["text"])
 
 
 @pytest.mark.sample

@@ -502,8 +502,8 @@ BY_SCENARIO = {
         ],
         "send pieces outside the link's flow control": [
             (
-                "broker/transport/link.c",
-                "link_has_room(link) && (in_flight(link) < allowed || budget->earned >= size)",
+                "broker/transport/fragment_budget.c",
+                "in_flight < window && (in_flight < allowed || budget->earned >= size)",
                 "true",
             ),
         ],
@@ -782,6 +782,24 @@ BY_SCENARIO = {
     "repeats-are-lost-too": {
         "repeat at once after each loss": [
             ("broker/transport/loss_detection.c", "REPEAT_PAUSE_MS = 20", "REPEAT_PAUSE_MS = 0"),
+        ],
+    },
+    "further-connection-is-refused": {
+        "wait for a connection that never comes": [
+            (
+                "broker/transport/connections.c",
+                "link->has_given_up |= in_flight(link, index) > 0;",
+                "",
+            ),
+        ],
+    },
+    "main-connection-dies": {
+        "keep a connection that the peer does not hear": [
+            (
+                "broker/transport/connections.c",
+                "link->they_hear != 0 && index < LINK_CONNECTIONS",
+                "false",
+            ),
         ],
     },
     "leaver-cannot-reach-server": {

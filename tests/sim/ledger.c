@@ -111,6 +111,8 @@ static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
         stream_take_out(sim, &incoming);
     if (sim->spec.async)
         servers_check_checkpoint(sim, &incoming, checkpoint->id.state.step);
+    else if (sim->spec.local_steps > 0)
+        rounds_check_checkpoint(sim, &incoming, checkpoint->id.state);
     else if (!state_load(&state, &incoming, &error))
         sim_fail(sim, "%s", error.text);
     else if (isnan(ballast[0]))
@@ -185,8 +187,9 @@ static void check_base(const struct sim *sim, const struct record *record)
     const struct lineage *lineage = &record->lineage;
     uint64_t base =
         lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1;
-    if (sim->severity < LETHAL && base + 1 < sim->furthest && !sim_may_go_back(sim) &&
-        !sim_may_leave_unsaved(sim) &&
+    if (sim->severity < LETHAL &&
+        base + max_u64(1, 2 * (uint64_t)sim->spec.local_steps) < sim->furthest &&
+        !sim_may_go_back(sim) && !sim_may_leave_unsaved(sim) &&
         lineage_at(lineage, NEVER).plan != lineage_at(&ledger_record(sim)->lineage, NEVER).plan &&
         !(sim->forgot && lineage_at(lineage, NEVER).plan <= sim->highest_plan))
         sim_fail(sim, "nothing was killed, yet the job went back from step %" PRIu64 " to %" PRIu64,
@@ -287,7 +290,8 @@ void ledger_check_end(struct sim *sim)
 {
     check_copies(sim);
     check_success(sim);
-    if (sim->blow_up_at != 0 && !sim->failed && !sim->may_stop &&
+    /* With local steps, the only node that has done that step may have been lost. */
+    if (sim->blow_up_at != 0 && sim->spec.local_steps == 0 && !sim->failed && !sim->may_stop &&
         sim->finished_at >= sim->blow_up_at)
         sim_fail(sim, "the job succeeded with weights that are not finite");
     uint64_t length = sim->spec.stream ? sim->finished_at : sim->length;
@@ -297,7 +301,7 @@ void ledger_check_end(struct sim *sim)
     if (sim->failed && sim->spec.async && !sim->may_fail && !sim->save_was_hindered &&
         !sim->may_lose && ledger_newest_step(ledger_record(sim)) < sim->furthest)
         sim_fail(sim, "the job failed without saving its %" PRIu64 " commits", sim->furthest);
-    if (sim->failed && sim->spec.async)
+    if (sim->failed && (sim->spec.async || sim->spec.local_steps > 0))
         wanted = NEVER;
     else if (sim->failed)
         wanted = sim->poison.in_slot && !sim->may_fail && !sim->save_was_hindered ? sim->poison.step

@@ -76,6 +76,12 @@ static void slow_the_links(struct sim *sim)
     sim->padding_size = sim->options.async ? 0 : chance_in(chance, 0, 4 * sim->window);
     if (chance_percent(chance, 50))
         sim->calm_at_ms = 0;
+    sim->limits_each_flow = sim->seed / 29 % 3 == 0 && !sim->options.async;
+    if (sim->limits_each_flow) {
+        sim->bytes_per_second = 2 * sim->window;
+        sim->largest_chunk = sim->window / 8;
+        sim->ballast_size = sim->window / sizeof(float);
+    }
 }
 
 static void spoil_states(struct sim *sim)
@@ -98,6 +104,7 @@ static void spoil_states(struct sim *sim)
 static void choose_settings(struct sim *sim)
 {
     struct chance *chance = &sim->chance;
+    bool is_async = sim->seed >= FIRST_ASYNC_SEED && sim->seed < FIRST_LOCAL_SEED;
     sim->nodes_count = chance_in(chance, 1, SIM_NODES);
     /* Only a job on one node leaves its results on the GPUs. */
     if (sim->seed % 10 == 8)
@@ -121,7 +128,7 @@ static void choose_settings(struct sim *sim)
     sim->spec.stream = sim->seed % 8 == 3 && !sim->poison.in_slot;
     sim->stream.is_used = sim->seed % 8 == 5 && !sim->poison.in_slot;
     sim->depart_percent = sim->seed % 7 == 3 && sim->severity != LASTING ? 3 : 0;
-    sim->largest_chunk = sim->seed % 13 % 9 == 0 && sim->seed < FIRST_ASYNC_SEED ? 256 : 0;
+    sim->largest_chunk = sim->seed % 13 % 9 == 0 && !is_async ? 256 : 0;
     sim->log_bytes = sim->seed % 31 >= 27;
     sim->options.least_pause_ms = sim->seed % 19 == 2 ? 40 : 0;
     sim->has_slow_worker = sim->seed % 17 == 15;
@@ -139,7 +146,7 @@ static void choose_settings(struct sim *sim)
         sim->quits_in_doubt = sim->seed / 23 % 3 == 1;
         sim->may_stop = true;
     }
-    if (sim->seed >= FIRST_ASYNC_SEED) {
+    if (is_async) {
         sim->options.async = true;
         sim->quits_abruptly = sim->seed / 23 % 3 == 0;
         sim->options.exact = sim->all_stop = false;
@@ -164,6 +171,8 @@ static void choose_settings(struct sim *sim)
     }
     if (sim->seed % 29 == 4)
         slow_the_links(sim);
+    if (sim->seed >= FIRST_LOCAL_SEED)
+        rounds_choose_settings(sim);
 }
 
 void sim_build_cluster(struct sim *sim)
@@ -229,6 +238,7 @@ static void tear_down(struct sim *sim)
     free(sim->blemished);
     free(sim->seen_maps);
     free(sim->seen_plans);
+    free(sim->seen_states);
     free(sim->heap);
     free(sim->story);
     free(sim);

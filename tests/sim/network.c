@@ -1,7 +1,8 @@
 /* The network. It loses, delays and repeats messages, and in some seeds has a bandwidth.
  *
- * Then each connection is a queue, and those of one node share its rate. The windows of such a seed
- * are small, so that a few kilobytes take as long as megabytes do on a real slow link. */
+ * Then each connection is a queue, and those of one node share its rate, or each has it. The
+ * windows of such a seed are small, so that a few kilobytes take as long as megabytes do on a real
+ * slow link. */
 #include <string.h>
 
 #include "common/util/xalloc.h"
@@ -61,13 +62,15 @@ static bool is_cut(const struct sim *sim, struct ends ends, bool direct)
             ends.from->cut_until_ms[ends.to - sim->nodes] > sim->now_ms);
 }
 
-static struct connection *connection_of(struct sim *sim, struct ends ends, enum action_kind kind)
+static struct connection *connection_of(struct sim *sim, struct ends ends,
+                                        const struct action *action)
 {
-    if (kind == TO_NODE)
+    if (action->kind == TO_NODE)
         return &ends.to->from_coord;
-    if (kind == TO_COORD)
+    if (action->kind == TO_COORD)
         return &ends.from->to_coord;
-    return &ends.from->to_peers[ends.to == &sim->archive ? SIM_NODES : ends.to - sim->nodes];
+    return &ends.from->to_peers[ends.to == &sim->archive ? SIM_NODES : ends.to - sim->nodes]
+                               [action->connection];
 }
 
 /* Returns the delay until the message has arrived. */
@@ -75,9 +78,10 @@ static uint64_t enqueue(struct sim *sim, struct ends ends, struct connection *co
                         const struct action *action)
 {
     uint64_t sharers = 1;
-    for (uint32_t i = 0; ends.from != NULL && i <= SIM_NODES; i++)
-        sharers += &ends.from->to_peers[i] != connection &&
-                   ends.from->to_peers[i].busy_until_us > 1000 * sim->now_ms;
+    for (uint32_t i = 0; ends.from != NULL && !sim->limits_each_flow && i <= SIM_NODES; i++)
+        for (uint32_t k = 0; k < LINK_CONNECTIONS; k++)
+            sharers += &ends.from->to_peers[i][k] != connection &&
+                       ends.from->to_peers[i][k].busy_until_us > 1000 * sim->now_ms;
     uint64_t bytes = action->data.size + action->bytes.size / HEAD_SCALE;
     uint64_t start_us = max_u64(connection->busy_until_us, 1000 * sim->now_ms);
     connection->busy_until_us = start_us + bytes * sharers * 1000000 / sim->bytes_per_second;
@@ -89,7 +93,8 @@ static uint64_t enqueue(struct sim *sim, struct ends ends, struct connection *co
                                      .life = &ends.to->life,
                                      .node = ends.to,
                                      .connection = connection,
-                                     .broker = {ON_PEER_BYTES, .peer = ends.from->incarnation}});
+                                     .broker = {ON_PEER_BYTES, .peer = ends.from->incarnation,
+                                                .connection = action->connection}});
     return connection->busy_until_us / 1000 + sim->latency_ms - sim->now_ms;
 }
 
@@ -115,7 +120,8 @@ static void transmit(struct sim *sim, struct ends ends, const struct action *act
 {
     struct chance *chance = &sim->chance;
     uint32_t trouble = sim->now_ms < sim->calm_at_ms ? sim->loss_percent : 0;
-    if (is_cut(sim, ends, action->kind == TO_PEER) || chance_percent(chance, trouble) ||
+    if (is_cut(sim, ends, action->kind == TO_PEER) || connection_of(sim, ends, action)->is_dead ||
+        chance_percent(chance, trouble) ||
         (action->kind == TO_RELAY &&
          (!sim->coordinator->life.alive || sim->coordinator->life.paused_until_ms > sim->now_ms)))
         return;
@@ -132,7 +138,7 @@ static void transmit(struct sim *sim, struct ends ends, const struct action *act
                                            .from = ends.from == NULL ? 0 : ends.from->incarnation};
         event.broker.kind = action->kind == TO_PEER ? ON_PEER_MESSAGE : ON_COORD_MESSAGE;
         if (sim->bytes_per_second != 0) {
-            event.connection = connection_of(sim, ends, action->kind);
+            event.connection = connection_of(sim, ends, action);
             delay_ms += enqueue(sim, ends, event.connection, action);
         }
         sim_after(sim, delay_ms, event);
@@ -151,8 +157,11 @@ void network_from_node(struct sim *sim, struct sim_node *node, const struct acti
     struct sim_node *to = action->kind == TO_COORD ? NULL : network_node(sim, action->target);
     struct ends ends = {node, to, node->coord};
     if (action->kind == DO_CONNECT || action->kind == DO_DISCONNECT) {
-        struct connection *connection = connection_of(sim, ends, TO_PEER);
-        *connection = (struct connection){.number = connection->number + 1};
+        struct connection *first = connection_of(sim, ends, action);
+        for (uint32_t i = 0; i < (action->kind == DO_CONNECT ? 1 : LINK_CONNECTIONS); i++)
+            first[i] = (struct connection){
+                .number = first[i].number + 1,
+                .is_dead = (sim->refused_connections >> (action->connection + i) & 1) != 0};
         return;
     }
     /* A new incarnation at the old address gets what was meant for the old one. */

@@ -74,7 +74,7 @@ void reference_prepare(struct sim *sim)
     if (sim->window != 0)
         sim->shapes[BALLAST] =
             chance_percent(chance, 50) ? 1 : chance_in(chance, 1, sim->window / 8);
-    if (sim->scenario != NULL)
+    if (sim->ballast_size != 0)
         sim->shapes[BALLAST] = sim->ballast_size;
     sim->padding = xcalloc(sim->padding_size, 1);
     sim->segments[DENSE] =
@@ -117,18 +117,26 @@ void reference_prepare(struct sim *sim)
     }
     if (sim->options.async)
         servers_prepare(sim);
+    if (sim->options.local_steps > 0)
+        rounds_prepare(sim);
     if (sim->stream.is_used)
         stream_add_segment(sim);
 }
 
 bool reference_is_trusted(const struct sim *sim, bool saved)
 {
-    return sim->damages == 0 || (saved && sim->damage == DAMAGE_ALONE);
+    return sim->options.local_steps == 0 &&
+           (sim->damages == 0 || (saved && sim->damage == DAMAGE_ALONE));
 }
 
 float *ballast_new(const struct sim *sim)
 {
-    return xcalloc(sim->shapes[BALLAST] + 1 + SIM_RANKS + 1, sizeof(float));
+    return xcalloc(sim->shapes[BALLAST] + 1 + SIM_RANKS + 1 + SIM_COUNTS, sizeof(float));
+}
+
+float *ballast_counts(const struct sim *sim, float *ballast)
+{
+    return ballast_frozen(sim, ballast) + 1;
 }
 
 float *ballast_frozen(const struct sim *sim, float *ballast)
@@ -169,6 +177,9 @@ void model_describe(const struct sim *sim, struct state *state, struct model *mo
     entry.shape = &(uint64_t){SIM_RANKS};
     if (sim->spec.stream)
         state_add(state, &entry, ballast + sim->shapes[BALLAST] + 1, &error);
+    entry.shape = &(uint64_t){SIM_COUNTS};
+    if (sim->options.local_steps > 0)
+        state_add(state, &entry, ballast_counts(sim, ballast), &error);
     struct entry frozen = {ENTRY_TENSOR, .key = "frozen", .text = "", .may_be_frozen = true};
     state->least_frozen = 1;
     if (sim->has_frozen)

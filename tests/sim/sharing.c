@@ -169,7 +169,7 @@ void sharing_add_bytes(const struct sim *sim, struct loop *loop, struct range sl
 void sharing_check_bytes(struct sim *sim, const struct loop *loop)
 {
     uint32_t next = 0;
-    if (!sharing_gathers(sim))
+    if (!sharing_gathers(sim) || sim->spec.local_steps > 0)
         return;
     for (struct row_reader reader = rows_read(loop->totals.rows); rows_next(&reader);)
         for (size_t i = 0; reader.row.segment == BYTES && i < reader.row.size; i++)

@@ -17,8 +17,11 @@ enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11, BALLAST_PE
 
 enum { SIM_RANKS = 24, SIM_SLOTS = 12, SIM_MICRO_BATCH = 4, SIM_SHARDS = 30 };
 
-/* Seeds from here on are in async mode. In the upper half of each mode's, the job is in a place. */
-enum { FIRST_ASYNC_SEED = 1000001, SEEDS_WITHOUT_PLACE = 500000 };
+enum { SIM_COUNTS = SIM_STEPS * SIM_SLOTS };
+
+/* Seeds are in sync mode, then in async mode, and then have local steps. In the upper half of each
+ * mode's, the job is in a place. */
+enum { FIRST_ASYNC_SEED = 1000001, FIRST_LOCAL_SEED = 2000001, SEEDS_WITHOUT_PLACE = 500000 };
 
 /* A folder's id is its node's number and 1, and so much more each time that its disk is replaced.
  */
@@ -55,6 +58,9 @@ struct sim_gpu {
 /* Where a worker is in the maps of a step; see sharing.c. */
 enum sharing_stage { PLAIN_MAP, LEADERS_OWN_MAP, PUTTING, GETTING, REPORTING };
 
+/* What a worker does once it has merged. */
+enum sequel { NO_SEQUEL, THEN_GO_ON, THEN_MAP, THEN_SECURE, THEN_DEPART };
+
 struct sim_worker {
     struct life life;
     struct sim_node *node;
@@ -66,6 +72,7 @@ struct sim_worker {
     float *ballast;
     struct marks *marks; /* The model in async mode. */
     bool quitting, securing;
+    enum sequel sequel;
     enum sharing_stage sharing_stage;
     uint32_t objects_read;
     bool computing;
@@ -89,6 +96,7 @@ struct sim_service {
 /* One direction of a TCP connection. Making a new one drops what is queued. */
 struct connection {
     uint64_t number, busy_until_us;
+    bool is_dead; /* It loses everything, as when a router has forgotten it. */
 };
 
 /* How far a transfer's sender has come. */
@@ -140,7 +148,8 @@ struct sim_node {
     struct sim_join join;
     struct sim_coord *coord; /* The one that it dials. */
     struct life life;
-    struct connection to_coord, from_coord, to_peers[SIM_NODES + 1]; /* The last: the archive. */
+    struct connection to_coord, from_coord;
+    struct connection to_peers[SIM_NODES + 1][LINK_CONNECTIONS]; /* The last peer is the archive. */
     struct sim_service services[STORAGE_KINDS];
     char name[MAX_NODE_NAME + 1];
     uint64_t incarnation;
@@ -215,6 +224,12 @@ struct seen_map {
     uint64_t digest;
 };
 
+/* The weights of a merged state, as the first worker to have them saw them. */
+struct seen_state {
+    struct state_version version;
+    uint64_t digest;
+};
+
 struct sim_stream {
     bool is_used, is_short, looks_ahead;
     uint64_t lengths[SIM_SHARDS];
@@ -230,7 +245,7 @@ struct sim {
     uint64_t seed;
     const struct scenario *scenario; /* NULL if the cluster and its faults are random. */
     char *story;                     /* What has been traced since a scenario last struck. */
-    uint64_t ballast_size;           /* In a scenario. */
+    uint64_t ballast_size;           /* If it is not left to chance. */
     struct chance chance;
     bool verbose;
     uint64_t now_ms, orders, events_now;
@@ -272,6 +287,8 @@ struct sim {
     uint64_t calm_at_ms; /* Faults end. */
     uint32_t loss_percent;
     uint64_t bytes_per_second, latency_ms; /* Of each node's link. 0 for no limit. */
+    bool limits_each_flow;                 /* That rate is each connection's. */
+    uint32_t refused_connections; /* A bit for each of a link's that can no longer be made. */
     uint64_t window;
     struct sim_ticket *tickets;
     uint32_t tickets_count;
@@ -314,6 +331,10 @@ struct sim {
     uint32_t blemished_count;
     struct seen_map *seen_maps;
     uint32_t seen_maps_count;
+    struct seen_state *seen_states;
+    uint32_t seen_states_count;
+    uint64_t
+        owed_passes; /* A sum over what workers have seen, which only shows that there were some. */
     bool names_maps; /* The maps of a step have names, and pass objects. */
     uint32_t objects_got, objects_missed;
     uint32_t reports, reports_by_others; /* Runs of the leader's call, and those not on a leader. */
@@ -339,10 +360,15 @@ static inline bool sim_may_go_back(const struct sim *sim)
     return sim->damages > 0 || sim->blow_up_at != 0;
 }
 
-/* The last to leave the loop may have no memory for its copy. */
+static inline bool sim_quits_unmerged(const struct sim *sim)
+{
+    return sim->spec.local_steps > 0 && sim->quits_in_doubt && sim->seed % 2 == 0;
+}
+
+/* The last to leave the loop may have no memory for its copy, or no merged state. */
 static inline bool sim_may_leave_unsaved(const struct sim *sim)
 {
-    return sim->quit_at != 0 && sim->short_of_memory_until_ms != 0;
+    return sim->quit_at != 0 && (sim->short_of_memory_until_ms != 0 || sim_quits_unmerged(sim));
 }
 
 /* main.c */
@@ -432,6 +458,7 @@ struct gradient reference_gradient(const struct sim *sim, const struct model *mo
 bool reference_is_trusted(const struct sim *sim, bool saved);
 float *ballast_new(const struct sim *sim); /* With one more float, which workers round unevenly. */
 float *ballast_frozen(const struct sim *sim, float *ballast);
+float *ballast_counts(const struct sim *sim, float *ballast); /* See rounds.c. */
 void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step);
 void model_add(struct model *to, const struct model *from, float factor, float divisor);
 void model_describe(const struct sim *sim, struct state *state, struct model *model,
@@ -465,6 +492,16 @@ void servers_on_end(const struct sim *sim, const struct sim_worker *worker);
 void servers_on_node_end(struct sim *sim, const struct sim_node *ending);
 void servers_check_checkpoint(const struct sim *sim, struct incoming *incoming, uint64_t step);
 void servers_check_plan(struct sim *sim, const struct plan *plan);
+
+/* rounds.c: the same with local steps. */
+void rounds_choose_settings(struct sim *sim);
+void rounds_prepare(struct sim *sim);
+void rounds_equip(const struct sim *sim, struct sim_worker *worker);
+void rounds_count_pass(const struct sim *sim, struct loop *loop);
+void rounds_apply(const struct sim *sim, struct sim_worker *worker);
+void rounds_check_worker(struct sim *sim, struct sim_worker *worker);
+void rounds_check_checkpoint(struct sim *sim, struct incoming *incoming,
+                             struct state_version version);
 
 /* trainer.c */
 void trainer_handle(struct sim *sim, struct sim_event *event);

@@ -53,18 +53,47 @@ static void send_outbox(struct sim *sim, struct sim_worker *worker)
                  (struct broker_event){ON_WORKER_MESSAGE, .message = sim_decode(sim, action)});
 }
 
-static void leave(struct sim *sim, struct sim_worker *worker, bool applied)
+static void quit_nccl_comm(struct sim *sim, struct sim_worker *worker)
 {
     if (loop_announce_abort(&worker->loop))
         send_outbox(sim, worker);
     loop_abort(&worker->loop);
-    loop_leave(&worker->loop, applied);
 }
 
-static void secure(struct sim_worker *worker)
+static void leave_now(struct sim *sim, struct sim_worker *worker, bool applied, enum sequel sequel)
 {
+    quit_nccl_comm(sim, worker);
+    loop_leave(&worker->loop, applied);
+    if (sequel == THEN_DEPART) {
+        loop_depart(&worker->loop);
+        return;
+    }
     loop_secure(&worker->loop);
     worker->securing = true;
+}
+
+/* With local steps it merges first, unless it may have changed its model. */
+static void leave(struct sim *sim, struct sim_worker *worker, bool applied, enum sequel sequel)
+{
+    if (sim->spec.local_steps == 0 || (worker->loop.withholds && sim_quits_unmerged(sim))) {
+        leave_now(sim, worker, applied, sequel);
+        return;
+    }
+    quit_nccl_comm(sim, worker);
+    loop_step_out(&worker->loop, applied);
+    worker->sequel = sequel;
+}
+
+static void on_merged(struct sim *sim, struct sim_worker *worker)
+{
+    enum sequel sequel = worker->sequel;
+    worker->sequel = NO_SEQUEL;
+    if (worker->loop.phase == PHASE_APPLY && !loop_step_is_discarded(&worker->loop))
+        rounds_check_worker(sim, worker);
+    if (sequel == THEN_MAP)
+        sharing_begin(sim, worker);
+    else if (sequel != THEN_GO_ON)
+        leave_now(sim, worker, false, sequel);
 }
 
 void trainer_be_busy(struct sim *sim, struct sim_worker *worker, uint64_t ms)
@@ -80,8 +109,7 @@ static bool maybe_leave(struct sim *sim, struct sim_worker *worker, bool applied
 {
     if (sim->now_ms >= sim->calm_at_ms || !chance_percent(&sim->chance, sim->leave_percent))
         return false;
-    leave(sim, worker, applied);
-    secure(worker);
+    leave(sim, worker, applied, THEN_SECURE);
     return true;
 }
 
@@ -92,8 +120,7 @@ static void maybe_depart(struct sim *sim, struct sim_worker *worker)
         !chance_percent(&sim->chance, sim->depart_percent))
         return;
     sim_trace(sim, "%s.%u departs", worker->node->name, worker->index);
-    leave(sim, worker, true);
-    loop_depart(&worker->loop);
+    leave(sim, worker, true, THEN_DEPART);
 }
 
 static void maybe_stop(struct sim *sim, struct sim_worker *worker)
@@ -146,7 +173,7 @@ static struct range slots_in_pass(const struct sim *sim, const struct loop *loop
     struct passes passes = loop->assign.passes;
     if (!spec_is_indexable(spec) || spec->micro_batch > 1)
         return loop->pass;
-    uint64_t step = loop_step(loop);
+    uint64_t step = loop->pass_batch;
     uint32_t begin = sampler_pass_count(spec, passes, step, (struct range){0, loop->pass.begin});
     return (struct range){begin, begin + sampler_pass_count(spec, passes, step, loop->pass)};
 }
@@ -155,8 +182,7 @@ static struct range slots_in_pass(const struct sim *sim, const struct loop *loop
 static void compute_slot(struct sim *sim, struct sim_worker *worker, uint32_t slot, bool is_last)
 {
     struct loop *loop = &worker->loop;
-    struct gradient gradient =
-        reference_gradient(sim, &worker->model, loop->progress.state.step, slot);
+    struct gradient gradient = reference_gradient(sim, &worker->model, loop->pass_batch, slot);
     worker->offered = true;
     loop->accumulator.weighed = false;
     accumulator_weigh(&loop->accumulator, 1U << loop->positions.rank, gradient.weight);
@@ -193,6 +219,8 @@ static void compute(struct sim *sim, struct sim_worker *worker)
     for (uint32_t slot = slots.begin; slot < slots.end; slot++)
         compute_slot(sim, worker, slot, slot + 1 == slots.end);
     sharing_add_bytes(sim, &worker->loop, slots);
+    if (sim->spec.local_steps > 0)
+        rounds_count_pass(sim, &worker->loop);
 }
 
 static void apply(struct sim *sim, struct sim_worker *worker)
@@ -219,10 +247,14 @@ static void apply(struct sim *sim, struct sim_worker *worker)
     *rounded += 1;
     if (sim->rounds_unevenly && (worker->node - sim->nodes + worker->index) % 2 == 1)
         *rounded = nextafterf(*rounded, 0);
-    if (loop->arriving.step == sim->refreeze_at)
+    if (loop_step(loop) + 1 == sim->refreeze_at)
         *ballast_frozen(sim, worker->ballast) = 1;
-    if (loop->arriving.step == sim->blow_up_at)
+    if (loop_step(loop) + 1 == sim->blow_up_at)
         worker->ballast[0] = NAN;
+    if (sim->spec.local_steps > 0) {
+        rounds_apply(sim, worker);
+        return;
+    }
     if (reference_is_trusted(sim, false))
         reference_check(sim, &worker->model, worker->ballast, loop->arriving.step);
     sim->furthest = max_u64(sim->furthest, loop->arriving.step);
@@ -246,6 +278,10 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
             sim->last_step = worker->loop.progress.state.step;
         if (sim->spec.async)
             servers_on_end(sim, worker);
+        else if (sim->spec.local_steps > 0 && worker->loop.progress.is_unmerged)
+            sim_fail(sim, "a worker ends with weights of its own");
+        else if (sim->spec.local_steps > 0)
+            rounds_check_worker(sim, worker);
         else
             check_final_state(sim, worker);
         if (sim->all_stop && sim->last_step > sim->stop_at && sim->severity < LETHAL)
@@ -270,10 +306,8 @@ static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
     sim_trace(sim, "%s.%u quits", worker->node->name, worker->index);
     worker->quitting = true;
     worker->loop.withholds = sim->quits_in_doubt;
-    if (!sim->quits_abruptly) {
-        leave(sim, worker, false);
-        secure(worker);
-    }
+    if (!sim->quits_abruptly)
+        leave(sim, worker, false, THEN_SECURE);
     return true;
 }
 
@@ -294,7 +328,10 @@ static void on_result(struct sim *sim, struct sim_worker *worker)
         apply(sim, worker);
     }
     maybe_stop(sim, worker);
-    if (sim->map_every > 0 && loop_step(loop) % sim->map_every == 0)
+    bool maps = sim->map_every > 0 && loop_step(loop) % sim->map_every == 0;
+    if (sim->spec.local_steps > 0 && (maps || (sim->seed % 2 == 0 && loop_step_is_merged(loop))))
+        worker->sequel = maps ? THEN_MAP : THEN_GO_ON;
+    else if (maps)
         sharing_begin(sim, worker);
     else if (!maybe_leave(sim, worker, true))
         maybe_depart(sim, worker);
@@ -303,6 +340,8 @@ static void on_result(struct sim *sim, struct sim_worker *worker)
 static enum loop_action next_turn(const struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
+    if (worker->sequel != NO_SEQUEL)
+        return loop_next_merging(loop);
     if (worker->securing)
         return loop_next_securing(loop);
     if (worker->quitting && sim->quits_in_doubt)
@@ -347,6 +386,7 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
     enum loop_action next_action = next_turn(sim, worker);
     if (next_action == LOOP_BROKEN ||
         (next_action == LOOP_SAVE && !loop_save(loop, &worker->state)) ||
+        (next_action == LOOP_VALUES && !loop_use_values(loop)) ||
         (next_action == LOOP_LOAD && !state_load(&worker->state, &loop->incoming, &loop->error))) {
         /* A late node has brought the only checkpoint, which the new machines' ranks do not fit.
          * The worker's error then ends the job. */
@@ -367,10 +407,14 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
         loop_thaw(loop);
     if (next_action == LOOP_STEP && sim->spec.async)
         servers_on_lease(sim, worker);
+    else if (next_action == LOOP_STEP && sim->spec.local_steps > 0)
+        rounds_check_worker(sim, worker);
     else if (next_action == LOOP_STEP && reference_is_trusted(sim, false))
         reference_check(sim, &worker->model, worker->ballast, loop->progress.state.step);
     if (next_action == LOOP_RESULT)
         on_result(sim, worker);
+    if (next_action == LOOP_MERGED)
+        on_merged(sim, worker);
     sharing_act(sim, worker, next_action);
     if (next_action == LOOP_SLOT && !maybe_leave(sim, worker, false)) {
         compute(sim, worker);
@@ -386,8 +430,8 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
         on_gone(sim, worker);
     if (worker->quitting && sim->quits_abruptly)
         trainer_exit(sim, worker, EXIT_CLEAN);
-    if (next_action == LOOP_SLOT && !loop->away && sim->poison.in_slot &&
-        sim->poison.step == loop_step(loop) && ranges_overlap(sim->poison.slots, loop->pass))
+    if (next_action == LOOP_SLOT && loop->phase == PHASE_INNER && sim->poison.in_slot &&
+        sim->poison.step == loop->pass_batch && ranges_overlap(sim->poison.slots, loop->pass))
         trainer_exit(sim, worker, EXIT_OWN_ERROR);
     return next_action != LOOP_WAIT;
 }
@@ -406,6 +450,8 @@ static void start(struct sim *sim, struct sim_worker *worker)
         servers_equip(sim, worker);
     else
         model_describe(sim, &worker->state, &worker->model, worker->ballast);
+    if (sim->spec.local_steps > 0)
+        rounds_equip(sim, worker);
     loop_init(&worker->loop, &worker->spec, false, worker->state.device);
     worker->loop.share_pool.available = worker->loop.copy_pool.available = faults_memory_available;
     if (sim->has_typo) {

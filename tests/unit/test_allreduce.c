@@ -90,7 +90,8 @@ static void advance(struct cluster *cluster, struct party *member, uint32_t rank
     member->links.self.at_us = (int64_t)now_ms * 1000;
     links_advance(&member->links, now_ms);
     EACH (link, &member->links, items)
-        ck_assert_uint_lt(link->sent - link->acknowledged, 10 * MIB);
+        ck_assert_uint_lt(capacity_in_flight(&link->capacity),
+                          capacity_window(&link->capacity) + 2 * MIB);
     for (struct action *action; (action = outbox_take(&member->outbox)) != NULL;
          action_free(action))
         transmit(cluster, action);
@@ -205,7 +206,7 @@ END_TEST
 
 /* Two members with one slot each, in a comm with a table. */
 static void pair_up(struct cluster *cluster, const struct table *table, struct reducer *reducer,
-                    bool wire_bf16)
+                    enum wire_type wire)
 {
     static struct plan_node nodes[] = {{.incarnation = 1}, {.incarnation = 2}};
     const struct comm_member seats[] = {{1, {0, 1}, true, true}, {2, {1, 2}, true, true}};
@@ -220,7 +221,7 @@ static void pair_up(struct cluster *cluster, const struct table *table, struct r
                                   .slots = 2,
                                   .table = table,
                                   .resources = {&member->links, &member->results, &member->scratch,
-                                                reducer, wire_bf16, 64 * KIB}});
+                                                reducer, wire, 64 * KIB}});
     }
 }
 
@@ -301,7 +302,7 @@ END_TEST
 START_TEST(rounding_halves_what_the_table_allows_and_leaves_the_rest_alone)
 {
     struct cluster cluster = {.counts = {MIB / sizeof(float)}};
-    struct table table = {&(struct region){MIB}, 1, .bf16_bytes = MIB / 2 + 192};
+    struct table table = {&(struct region){MIB}, 1, .roundable_bytes = MIB / 2 + 192};
     struct reducer reducer = reducer_inline();
     pair_up(&cluster, &table, &reducer, true);
     for (uint32_t i = 0; i < 2; i++) {
@@ -311,12 +312,12 @@ START_TEST(rounding_halves_what_the_table_allows_and_leaves_the_rest_alone)
         ck_assert(comm_contribute(cluster.members[i].comm, 0, &table, &input));
         span_drop(&input.data);
     }
-    ck_assert_uint_eq(run_dry(&cluster), 2 * MIB - table.bf16_bytes);
+    ck_assert_uint_eq(run_dry(&cluster), 2 * MIB - table.roundable_bytes);
     struct span result = part_ways(&cluster);
     const float *sum = (const void *)span_bytes(result);
     for (size_t i = 0; i < cluster.counts[0]; i++) {
         float exact = 3 * value_of(0, 0, i) + 0x1p-11F;
-        if (fabsf(sum[i] - exact) > (i < table.bf16_bytes / sizeof(float) ? exact / 128 : 0))
+        if (fabsf(sum[i] - exact) > (i < table.roundable_bytes / sizeof(float) ? exact / 128 : 0))
             ck_abort_msg("element %zu is %g, and should be %g", i, sum[i], exact);
     }
     span_drop(&result);

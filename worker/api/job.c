@@ -23,7 +23,7 @@ ENDS_WITH(pace_options, first_step);
 ENDS_WITH(pace_first_start, reserved);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
-ENDS_WITH(pace_batch, offset);
+ENDS_WITH(pace_batch, step);
 ENDS_WITH(pace_table, count);
 ENDS_WITH(pace_position, seen);
 ENDS_WITH(pace_result, staleness);
@@ -97,6 +97,7 @@ static pace_status make_spec(pace_job *job)
     const pace_options *options = &job->options;
     struct spec *spec = &job->spec;
     const char *mode = broker_client_has_broker() ? getenv(ENV_MODE) : NULL;
+    const char *local_steps = broker_client_has_broker() ? getenv(ENV_LOCAL_STEPS) : NULL;
     const char *exact = getenv(ENV_EXACT);
     job->standalone.exact = exact != NULL && strcmp(exact, "1") == 0;
     *spec = (struct spec){
@@ -110,7 +111,8 @@ static pace_status make_spec(pace_job *job)
         .every_rank = options->every_rank,
         .shards = (uint32_t)min_u64(options->shards, UINT32_MAX),
         .first_start = {(uint32_t)min_u64(options->first_workers, UINT32_MAX), options->first_step},
-        .async = mode != NULL && strcmp(mode, "async") == 0};
+        .async = mode != NULL && strcmp(mode, "async") == 0,
+        .local_steps = local_steps == NULL ? 0 : (uint32_t)strtoul(local_steps, NULL, 10)};
     if (spec->stream && options->epochs != 0)
         return JOB_FAIL(job, PACE_INVALID, "a stream has no epochs; leave them 0");
     if (spec->stream) {

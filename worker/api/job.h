@@ -28,7 +28,7 @@ struct pace_job {
     size_t mapped_bytes; /* The size of this worker's values in the current map. */
     atomic_bool preempted;
     bool retiring;     /* The broker has been told that this worker is about to end. */
-    pace_status asked; /* PACE_SAVE_STATE or PACE_LOAD_STATE while the caller is doing that. */
+    pace_status asked; /* A status such as PACE_SAVE_STATE, while the caller is doing that. */
     uint64_t polling_since_us; /* 0 unless the loop's last action was LOOP_POLL. */
     uint64_t slot_began_us, slots_us, slots_timed; /* In this step. */
     bool gpu_is_behind; /* It is still at the last pass, whose time runs on. */
@@ -88,6 +88,12 @@ pace_status job_finish_description(pace_job *job);
 
 /* Checks that the parameter servers can hold all of the state. */
 pace_status job_check_async(pace_job *job);
+
+/* Checks that a merge can reach all the weights. */
+pace_status job_check_local(pace_job *job);
+
+/* With local steps: ends the open step, and merges. It may have to be repeated. */
+pace_status job_merge_to_leave(pace_job *job, bool applied);
 
 /* Fails the whole job with this worker's error, since a restart would go on with other samples. */
 pace_status job_fail_on_data(pace_job *job);

@@ -107,6 +107,17 @@ static pace_status load(pace_job *job)
     return job->failure;
 }
 
+static pace_status use_values(pace_job *job)
+{
+    if (caller_goes_first(job, PACE_SET_VALUES))
+        return PACE_SET_VALUES;
+    if (!loop_use_values(&job->loop))
+        return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
+    pace_status status = job_check(job) == PACE_OK ? job_send(job, true) : job->failure;
+    bool is_news = job->options.manual_state && loop_writes_values(&job->loop);
+    return status == PACE_OK && is_news ? PACE_NEW_VALUES : status;
+}
+
 static pace_status end(pace_job *job)
 {
     static const pace_status statuses[] = {[END_WITHOUT_STATE] = PACE_STOPPED,
@@ -162,6 +173,9 @@ pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *),
             break;
         case LOOP_LOAD:
             status = load(job);
+            break;
+        case LOOP_VALUES:
+            status = use_values(job);
             break;
         case LOOP_END:
             return end(job);

@@ -26,6 +26,8 @@ pace_status pace_job_leave(pace_job *job, bool applied)
     pace_status status = job_check(job);
     if (status != PACE_OK || !job->started || job->loop.end != NULL)
         return status;
+    if ((status = job_merge_to_leave(job, applied)) != PACE_OK)
+        return status;
     job->in_batch = false;
     job->asked = PACE_OK;
     if (job->options.manual_state)
@@ -73,6 +75,8 @@ pace_status pace_job_depart(pace_job *job)
     if (status != PACE_OK || !job->started || job->loop.end != NULL)
         return status;
     if (!job->loop.departing) {
+        if ((status = job_merge_to_leave(job, false)) != PACE_OK)
+            return status;
         job->in_batch = false;
         job->asked = PACE_OK;
         job->retiring = true;

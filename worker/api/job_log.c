@@ -45,7 +45,7 @@ pace_status pace_job_log(pace_job *job, const char *name, double value)
     snprintf(logbook->names[logbook->count], sizeof logbook->names[0], "%s", name);
     logbook->items[logbook->count] =
         (struct metric){logbook->names[logbook->count],
-                        in_step ? loop_step(loop) + 1 : loop->progress.state.step, value};
+                        in_step ? loop_step(loop) + 1 : progress_step(&loop->progress), value};
     logbook->count++;
     return in_step || !job->started ? PACE_OK : job_send(job, true);
 }

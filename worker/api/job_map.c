@@ -17,6 +17,8 @@ static pace_status begin(pace_job *job, struct map_order order)
     if (calls > MAX_MAP_CALLS)
         return JOB_FAIL(job, PACE_INVALID, "a map has %u calls, over %d; do more in each", calls,
                         MAX_MAP_CALLS);
+    if ((status = pace_merge(job)) != PACE_OK)
+        return status;
     job->mapped_bytes = 0;
     order.alone = job->broker_client.channel == NULL;
     if (!loop_open_map(&job->loop, order))

@@ -141,6 +141,10 @@ pace_status job_check_updatable(pace_job *job)
             "the job has no parameters; call pace_parameter_set() before the first step");
     if (status == PACE_OK && job->loop.updated)
         return JOB_FAIL(job, PACE_INVALID, "this step has had its update; make one in each step");
+    if (status == PACE_OK && job->spec.local_steps > 0 &&
+        job->loop.local.done > job->loop.local.step)
+        return JOB_FAIL(job, PACE_INVALID,
+                        "this step has been merged; update before a map or pace_merge()");
     return status;
 }
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "worker/api/job.h"
+#include "worker/loop/local.h"
 #include "worker/loop/sharded.h"
 
 pace_status job_check_in_batch(pace_job *job)
@@ -205,9 +206,13 @@ pace_status pace_step_result(pace_job *job, pace_result *result)
         return status;
     const struct loop *loop = &job->loop;
     bool discarded = loop_step_is_discarded(loop);
+    bool skipped = !discarded && loop->local.merge != NULL && !loop->counted;
     struct epoch_step place;
     sharded_place_step(&job->loop, loop_step(loop), &place);
-    pace_result out = {.loss = discarded ? NAN : loop->progress.loss,
+    pace_result out = {.loss = discarded ? NAN
+                               : skipped ? local_loss_of(loop, loop->local.merge)
+                                         : loop->progress.loss,
+                       .skipped = skipped,
                        .weight = totals_footer(loop->totals, FOOTER_WEIGHT),
                        .discarded = discarded,
                        .counted = loop->counted,

@@ -42,6 +42,7 @@ static pace_status start(pace_job *job, bool awaits_step)
         return JOB_FAIL(job, PACE_INVALID,
                         "the job has no state; add its weights with pace_state_add_tensor()");
     if ((job->spec.async && job_check_async(job) != PACE_OK) ||
+        (job->spec.local_steps > 0 && job_check_local(job) != PACE_OK) ||
         job_finish_description(job) != PACE_OK)
         return job->failure;
     job->indices = calloc(job_most_indices(&job->spec), sizeof *job->indices);

@@ -80,33 +80,34 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
                      .seed = sampler_step_seed(&job->spec, number),
                      .ends_epoch = place.ends_epoch,
                      .replaying = job->loop.replaying,
-                     .accepts_changes = job->loop.assign.accepts_changes};
+                     .accepts_changes = job->loop.assign.accepts_changes,
+                     .merged = loop_step_is_merged(&job->loop)};
     return job_give_struct(job, &out, sizeof out, step);
 }
 
-static pace_status give_batch(pace_job *job, uint64_t step, struct range pass, uint64_t *indices,
-                              pace_batch *batch)
+static pace_status give_batch(pace_job *job, uint64_t step, struct range pass, struct range samples,
+                              uint64_t *indices, pace_batch *batch)
 {
     const struct assign *assign = &job->loop.assign;
     const struct spec *spec = &job->spec;
-    step = loop_batch(&job->loop, step);
     struct epoch_step place = {spec_step_in_order(spec, step) / spec_steps_per_epoch(spec)};
     bool is_sharded = spec->shards > 0;
     if (is_sharded && !sharded_place_step(&job->loop, step, &place))
         return PACE_END;
     if (!is_sharded)
-        sampler_fill(spec, assign->passes, step, pass, indices);
+        sampler_fill_samples(spec, step, samples, indices);
     pace_batch out = {
         .slot = pass.begin,
         .slots = range_length(pass),
-        .count = sampler_pass_count(spec, assign->passes, step, pass),
+        .count = range_length(samples),
         .indices = is_sharded ? NULL : indices,
         .seed = sampler_slot_seed(spec, step, pass.begin / passes_grain(assign->passes)),
         .first_slot = assign->slots.begin,
         .end_slot = assign->slots.end,
         .sends_early = indices != job->peeked && job->loop.early_sender.number != 0,
         .epoch = place.epoch,
-        .offset = is_sharded ? place.index * sampler_count(spec, step, pass.begin) : 0};
+        .offset = is_sharded ? place.index * sampler_count(spec, step, pass.begin) : 0,
+        .step = step};
     return job_give_struct(job, &out, sizeof out, batch);
 }
 
@@ -141,7 +142,8 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
     }
     job->in_batch = true;
     job->slot_began_us = clock_now_us();
-    return give_batch(job, loop_step(&job->loop), job->loop.pass, job->indices, batch);
+    return give_batch(job, job->loop.pass_batch, job->loop.pass, job->loop.pass_samples,
+                      job->indices, batch);
 }
 
 static pace_status peek(pace_job *job, uint64_t step, struct range pass, pace_batch *batch)
@@ -154,7 +156,10 @@ static pace_status peek(pace_job *job, uint64_t step, struct range pass, pace_ba
     if (job->peeked == NULL &&
         (job->peeked = calloc(job_most_indices(&job->spec), sizeof *job->peeked)) == NULL)
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while listing a slot's samples");
-    return give_batch(job, step, pass, job->peeked, batch);
+    step = loop_batch(&job->loop, step);
+    return give_batch(job, step, pass,
+                      sampler_pass_samples(&job->spec, job->loop.assign.passes, step, pass),
+                      job->peeked, batch);
 }
 
 pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch)

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <utlist.h>
 
+#include "common/tensor/sampler.h"
+#include "worker/loop/local.h"
 #include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
 #include "worker/loop/positions.h"
@@ -15,7 +17,9 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
 {
     loop->pool.shared = loop->share_pool.shared = loop->copy_pool.shared = shared_memory;
 
-    loop->mode = spec->async ? &loop_ps_mode : &loop_sync_mode;
+    loop->mode = spec->async             ? &loop_ps_mode
+                 : spec->local_steps > 0 ? &loop_local_mode
+                                         : &loop_sync_mode;
     loop->progress.loss = NAN;
     loop->spec = spec;
     if (!pool_take(&loop->pool, sizeof(struct progress_word), &loop->progress_word, &loop->error))
@@ -28,9 +32,16 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
            early_sender_init(&loop->early_sender, &loop->layout) &&
            parameters_start(&loop->parameters, spec, device) && sharded_init(loop) &&
            positions_init(loop) &&
+           (spec->local_steps == 0 || outer_init(&loop->local.outer, spec, &loop->parameters)) &&
            (device == NULL ||
             gpu_init(&loop->gpu, device, loop->layout.size, buckets_for(spec, loop->layout.offsets),
                      spec->segments_count));
+}
+
+static uint64_t step_of_pass(const struct loop *loop)
+{
+    bool is_owed = loop->pass_batch != loop_batch(loop, loop_step(loop));
+    return is_owed ? loop->pass_batch : loop_step(loop);
 }
 
 /* Writes to the progress word what the caller is about to do, so that a crash can be traced to
@@ -40,7 +51,8 @@ static enum loop_action record_position(const struct loop *loop, enum loop_actio
     struct progress_word *progress_word = (void *)span_bytes(loop->progress_word);
     /* A stream's slot has no samples that a crash could be blamed on. */
     bool in_slot = next_action == LOOP_SLOT && !loop->layout.spec->stream;
-    atomic_store_explicit(&progress_word->step, loop_step(loop), memory_order_relaxed);
+    atomic_store_explicit(&progress_word->step, in_slot ? step_of_pass(loop) : loop_step(loop),
+                          memory_order_relaxed);
     atomic_store_explicit(&progress_word->first_slot, loop->pass.begin, memory_order_relaxed);
     atomic_store_explicit(&progress_word->end_slot, loop->pass.end, memory_order_relaxed);
     atomic_store_explicit(&progress_word->in_step, loop->phase != PHASE_BETWEEN,
@@ -87,6 +99,9 @@ void loop_clear(struct loop *loop)
     early_sender_clear(&loop->early_sender);
     parameters_clear(&loop->parameters);
     free(loop->pending_batches.batches);
+    message_unref(loop->local.merge);
+    outer_clear(&loop->local.outer);
+    owed_clear(&loop->owed);
     sharded_clear(&loop->sharded);
     positions_clear(&loop->positions);
     layout_clear(&loop->layout);
@@ -130,6 +145,7 @@ void loop_loaded(struct loop *loop)
     loop->loading = false;
     loop->own_frozen = 0;
     loop->progress.loss = NAN;
+    local_restart(loop, loop->arriving.step);
     loop_arrive(loop, loop->arriving);
 }
 
@@ -148,6 +164,7 @@ bool loop_take_share(struct loop *loop, const struct message *message)
     free(loop->pending_batches.batches);
     loop->pending_batches = (struct pending_batches){0};
     if (load->shares == 0) {
+        local_begin_anew(loop);
         loop_loaded(loop);
         return true;
     }
@@ -158,7 +175,8 @@ bool loop_take_share(struct loop *loop, const struct message *message)
             FAIL(&loop->error, "the job's state came without the frozen tensors, which this worker "
                                "may have changed")) &&
            (!loop->loading ||
-            (pending_batches_take_out(incoming_tree(&loop->incoming), load->version.step,
+            (local_take_out(loop) &&
+             pending_batches_take_out(incoming_tree(&loop->incoming), load->version.step,
                                       &loop->pending_batches, &loop->error) &&
              sharded_take_out(loop) && positions_take_out(loop)));
 }
@@ -189,6 +207,7 @@ void loop_leave(struct loop *loop, bool applied)
         loop_close_map(loop);
     if (loop->mode->on_leave != NULL)
         loop->mode->on_leave(loop);
+    loop_step_out(loop, applied);
     if (loop->phase == PHASE_APPLY &&
         (applied || loop->updated || loop->totals.data.buffer == NULL))
         loop_finish_step(loop);
@@ -221,6 +240,11 @@ enum loop_action loop_next_step(struct loop *loop)
 enum loop_action loop_next_verdict(struct loop *loop)
 {
     return take_action(loop, loop_async_next_verdict);
+}
+
+enum loop_action loop_next_merging(struct loop *loop)
+{
+    return loop->spec->local_steps == 0 ? LOOP_MERGED : take_action(loop, loop_local_next_merging);
 }
 
 bool loop_run_dry(struct loop *loop)
@@ -357,7 +381,7 @@ static struct range first_missing_run(const struct loop *loop)
 /* Once the weights are corrupt, no slot is finite. So the message is sent ever more rarely. */
 static void tell_not_finite(struct loop *loop, struct range pass, uint32_t segment)
 {
-    struct not_finite event = {{true, true, loop_step(loop), pass}, segment, ++loop->not_finite};
+    struct not_finite event = {{true, true, step_of_pass(loop), pass}, segment, ++loop->not_finite};
     event.is_overflow = loop->expects_overflows && segment < loop->spec->segments_count &&
                         segment_is_gradient(&loop->spec->segments[segment]);
     if (__builtin_popcountll(event.count) == 1)
@@ -418,10 +442,36 @@ static bool awaits_thaw(const struct loop *loop)
     return loop->wants_thaw && !loop_is_thawed(loop);
 }
 
+/* Begins the next owed pass that goes with the last slots, if there is one. It adds to their
+ * contribution. */
+static bool begin_owed_pass(struct loop *loop)
+{
+    struct range *left = &loop->owed_left;
+    if (loop->accumulator.open == NULL)
+        *left = (struct range){0};
+    for (; left->begin < left->end; left->begin++) {
+        uint32_t slot = owed_slot(loop->spec, left->begin);
+        if (slot < loop->owed_with.begin || slot >= loop->owed_with.end)
+            continue;
+        const struct owed_pass *owed = &loop->owed.passes[left->begin];
+        loop->pass = (struct range){(uint32_t)owed->first_slot, (uint32_t)owed->end_slot};
+        loop->pass_batch = owed->batch;
+        loop->pass_samples =
+            (struct range){(uint32_t)owed->first_sample, (uint32_t)owed->end_sample};
+        accumulator_add_pass(&loop->accumulator, loop->pass,
+                             spec_slots(loop->spec) + left->begin++);
+        return true;
+    }
+    return false;
+}
+
 enum loop_action loop_work(struct loop *loop)
 {
     while (!loop->dry && !awaits_thaw(loop)) {
         const struct contribution *open = loop->accumulator.open;
+        if (begin_owed_pass(loop))
+            return LOOP_SLOT;
+        loop->pass_batch = loop_batch(loop, loop_step(loop));
         loop->pass = passes_first(loop->assign.passes, first_missing_run(loop));
         bool done = range_length(loop->pass) == 0;
         bool extends = open != NULL && open->slots.end == loop->pass.begin && !loop->assign.exact;
@@ -429,14 +479,19 @@ enum loop_action loop_work(struct loop *loop)
             return loop_out_of_memory(loop);
         if (done)
             return loop->mode->on_slots_done(loop);
+        loop->pass_samples =
+            sampler_pass_samples(loop->spec, loop->assign.passes, loop->pass_batch, loop->pass);
         make_room(loop);
         if (!accumulator_begin_pass(&loop->accumulator, loop->pass, &loop->pool, &loop->error))
             return loop_out_of_memory(loop);
+        loop->owed_with = loop->pass;
+        loop->owed_left =
+            owed_due(&loop->owed, loop->spec, loop->progress.state.step, loop_step(loop));
         bool stream = loop->layout.spec->stream;
         if (stream)
             loop->accumulator.open->slots = loop->assign.slots;
         early_sender_begin_slot(&loop->early_sender, &loop->layout,
-                                loop->assign.early_size > 0 &&
+                                loop->assign.early_size > 0 && loop->owed.passes_count == 0 &&
                                     loop->accumulator.open->slots.end == loop->assign.slots.end);
         if (stream || sharded_may_have_samples(loop, loop->pass))
             return LOOP_SLOT;

@@ -7,11 +7,11 @@
 #define PACE_WORKER_LOOP_LOOP_H
 
 #include "common/proto/outbox.h"
-#include "worker/loop/parameters.h"
+#include "worker/loop/outer.h"
 #include "worker/reduce/early_send.h"
 #include "worker/reduce/kept_buffers.h"
 #include "worker/reduce/reduction.h"
-#include "worker/state/pending_batches.h"
+#include "worker/state/owed.h"
 #include "worker/state/readers.h"
 
 enum loop_phase {
@@ -27,6 +27,8 @@ enum loop_action {
     LOOP_SAVE,   /* Answer with loop_save(). */
     LOOP_LOAD,   /* Take `incoming`, and answer with loop_loaded(). */
     LOOP_READ,   /* Read a sharded stream at `sharded.wanted`, and learn from that. */
+    LOOP_VALUES, /* The values of the parameters are needed. Answer with loop_use_values(). */
+    LOOP_MERGED, /* The values are the shared ones, unless a state is about to be loaded. */
     LOOP_STEP,   /* The step after `progress.state` has begun. */
     LOOP_SLOT,   /* Compute the slots of `pass` into the accumulator. */
     LOOP_RESULT, /* Apply `totals`. */
@@ -83,6 +85,34 @@ struct loop_async {
     bool unpacked; /* The state at the head of the inbox is in the program's memory. */
 };
 
+/* What LOOP_VALUES is for. The last two write the values. */
+enum use_of_values { VALUES_ADOPTED, VALUES_MERGED, VALUES_CORRECTED, VALUES_REPLACED };
+
+/* The weighted loss and the weight of the node's steps since the last merge. */
+struct round_sums {
+    double loss, weight;
+};
+
+/* See local.h. */
+struct loop_local {
+    struct outer outer;
+    bool has_shared; /* The outer values belong to the worker's state. */
+    /* The step that is open or next, and the steps that are in the program's values. */
+    uint64_t step, done;
+    struct round_sums sums;
+    uint32_t asks; /* As in struct ask_merge. */
+    bool has_asked, has_stepped_out;
+    enum use_of_values use;
+    /* The RESULT of a merge whose step the worker has yet to reach, and when the program last got
+     * its values. That is 0 until the merge has been applied. */
+    struct message *merge;
+    uint64_t written_at;
+    /* Where the worker has gone on from a merge, or 0. */
+    uint64_t kept_at;
+    struct round_sums kept_sums;
+    bool owes_correction; /* That merge has been applied, but not yet to the program's values. */
+};
+
 /* See sharded.h. Each array has a length_fact() for each shard. */
 struct sharded {
     struct readers readers;
@@ -125,6 +155,8 @@ struct loop {
     struct parameters parameters;
     struct loop_async async;
     struct pending_batches pending_batches; /* Those of the last state that was loaded. */
+    struct loop_local local;
+    struct owed owed;
     struct sharded sharded;
     struct positions positions;
 
@@ -133,6 +165,10 @@ struct loop {
     struct assign assign;
     struct contribution *parts; /* This step's contributions, in the order of their slots. */
     struct range pass;          /* The slots that are being computed. */
+    uint64_t pass_batch;        /* The step from which the sampler takes their samples. */
+    /* The owed passes that may still go with the last pass of this step's own, and its slots. */
+    struct range owed_left, owed_with;
+    struct range pass_samples; /* Among those of its step. */
     bool replaying;
     struct totals totals;
     struct state_version arriving; /* The state that `totals` or `incoming` leads to. */
@@ -188,6 +224,8 @@ enum loop_action loop_next_verdict(struct loop *loop);
 /* The number of the step that is open, or in sync mode next. */
 static inline uint64_t loop_step(const struct loop *loop)
 {
+    if (loop->spec != NULL && loop->spec->local_steps > 0)
+        return loop->local.step;
     return loop->async.begun ? loop->async.batch : loop->progress.state.step;
 }
 
@@ -230,6 +268,25 @@ static inline bool loop_step_is_discarded(const struct loop *loop)
 bool loop_announce_abort(struct loop *loop);
 void loop_abort(struct loop *loop);
 
+/* After LOOP_VALUES. False without memory. */
+bool loop_use_values(struct loop *loop);
+
+static inline bool loop_writes_values(const struct loop *loop)
+{
+    return loop->local.use >= VALUES_CORRECTED;
+}
+
+/* Not in PHASE_INNER. Takes the last result as applied. Repeat it until LOOP_MERGED, which without
+ * local steps comes at once. */
+enum loop_action loop_next_merging(struct loop *loop);
+
+/* Whether every node holds the same weights after the open step. */
+bool loop_step_is_merged(const struct loop *loop);
+
+/* With local steps: ends the open step as loop_leave() would. The worker should then merge before
+ * it leaves, or its steps since the last merge may be lost. */
+void loop_step_out(struct loop *loop, bool applied);
+
 /* Leaves the loop until the next loop_next_step(). `applied` says whether the caller has applied
  * the result that it holds. */
 void loop_leave(struct loop *loop, bool applied);
@@ -265,6 +322,7 @@ void loop_tell(struct loop *loop, struct message message);
 void loop_consume(struct loop *loop); /* Drops the head of the inbox. */
 
 enum loop_action loop_async_next_verdict(struct loop *loop);
+enum loop_action loop_local_next_merging(struct loop *loop);
 
 struct map_order {
     uint32_t calls;

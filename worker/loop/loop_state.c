@@ -2,6 +2,7 @@
  * leaving. */
 #include <utlist.h>
 
+#include "worker/loop/local.h"
 #include "worker/loop/mode.h"
 #include "worker/loop/positions.h"
 #include "worker/loop/sharded.h"
@@ -84,14 +85,32 @@ static bool take_buffer(struct loop *loop, struct state *state, const struct req
                                 error);
 }
 
+/* With local steps the rest of a state differs from node to node. */
+static bool check_shared(struct loop *loop, struct check *check)
+{
+    struct state shared = {0};
+    bool ok = local_describe_shared(loop, &shared) &&
+              check_state(&shared, &(struct spec){0}, NULL, check, &loop->error);
+    state_clear(&shared);
+    return ok;
+}
+
 static bool tell_fingerprint(struct loop *loop, struct state *state,
                              const struct check_order *order, const struct snapshot *share)
 {
     struct check check = {.fingerprint.order = *order, .exemptions = &loop->never_finite};
+    bool compares_shared = loop->spec->local_steps > 0 && !order->alone;
+    check.fingerprint.order.alone |= compares_shared;
     bool ok = check_state(state, loop->layout.spec, share, &check, &loop->error);
-
+    struct check shared = {.fingerprint.order = *order};
+    if (ok && compares_shared) {
+        ok = check_shared(loop, &shared);
+        shared.fingerprint.not_finite = check.fingerprint.not_finite;
+        check.fingerprint = shared.fingerprint;
+    }
     if (ok && !gpu_has_failed(&loop->gpu))
         loop_tell(loop, (struct message){MSG_FINGERPRINT, .fingerprint = check.fingerprint});
+    arena_free(shared.arena);
     arena_free(check.arena);
     return ok;
 }
@@ -178,7 +197,7 @@ bool loop_save(struct loop *loop, struct state *state)
     bool ok = sharded_put_in(loop, state) && positions_put_in(loop, state) &&
               (request.pending_batches.batches_count == 0 ||
                pending_batches_put_in(request.pending_batches, state, &loop->error)) &&
-              save_with_frozen(loop, state, request);
+              local_put_in(loop, state) && save_with_frozen(loop, state, request);
     while (state->tree.entries_count > own_entries)
         state_remove_last(state);
     for (uint32_t i = 0; ok && i < request.messages; i++)
@@ -220,6 +239,8 @@ void loop_secure(struct loop *loop)
 
 bool loop_owes_copy(const struct loop *loop, const struct message *message)
 {
+    if (loop->progress.is_unmerged)
+        return false;
     if (message != NULL && message->type == MSG_CHECK)
         return versions_equal(message->check.state, loop->progress.state);
     if (message == NULL || (message->type != MSG_SAVE && message->type != MSG_DONATE))

@@ -7,6 +7,16 @@
 #include "worker/loop/positions.h"
 #include "worker/loop/sharded.h"
 
+void loop_preview_assignment(struct loop *loop, const struct assign *assign)
+{
+    loop->assign.leader = assign->leader;
+    loop->assign.shares = assign->shares;
+    loop->assign.donates = assign->donates;
+    loop->assign.save_is_near = assign->save_is_near;
+    loop->assign.accepts_changes = assign->accepts_changes;
+    loop->assign.ends_round = assign->ends_round;
+}
+
 /* A worker that was held up may have slots in a step that the others have since completed. */
 static enum loop_action begin_step(struct loop *loop)
 {
@@ -14,13 +24,8 @@ static enum loop_action begin_step(struct loop *loop)
     loop->replaying = loop->totals.data.buffer != NULL;
     DL_FOREACH (loop->inbox, message) {
         loop->replaying |= message->type == MSG_RESULT;
-        if (message->type == MSG_ASSIGN) {
-            loop->assign.leader = message->assign.leader;
-            loop->assign.shares = message->assign.shares;
-            loop->assign.donates = message->assign.donates;
-            loop->assign.save_is_near = message->assign.save_is_near;
-            loop->assign.accepts_changes = message->assign.accepts_changes;
-        }
+        if (message->type == MSG_ASSIGN)
+            loop_preview_assignment(loop, &message->assign);
     }
     loop->assign.leader &= !loop->replaying;
     loop->phase = PHASE_INNER;
@@ -29,7 +34,7 @@ static enum loop_action begin_step(struct loop *loop)
 }
 
 /* The answer to an abandoned request can still come, and is dropped. */
-static const struct message *next_command(struct loop *loop)
+const struct message *loop_next_command(struct loop *loop)
 {
     while (loop->inbox != NULL &&
            (loop->inbox->type == MSG_MAP_ANSWER || loop->inbox->type == MSG_OBJECT ||
@@ -40,7 +45,7 @@ static const struct message *next_command(struct loop *loop)
 
 /* SAVE, DONATE, CHECK, END and NCCL's commands are obeyed both between and inside steps. END stays
  * in the inbox, to be the answer from now on. */
-static enum loop_action handle_common_command(struct loop *loop, const struct message *message)
+enum loop_action loop_obey_common(struct loop *loop, const struct message *message)
 {
     if (message->type == MSG_END)
         return loop_take_end(loop, &message->end);
@@ -107,6 +112,9 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
 {
     struct contribution *part;
     struct contribution *following;
+    /* A slot counts only together with its owed passes. */
+    if (range_length(loop->owed_left) > 0)
+        accumulator_discard(&loop->accumulator);
     if (!loop_set_thawed(loop, assign->thawed) ||
         (!goes_on(loop, assign) && !loop_close_open(loop)))
         return false;
@@ -123,7 +131,19 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
            (gpu_reserve(&loop->gpu,
                         nccl_buffers(spec_slots(loop->spec), assign->exact) + loop->spec->stream) &&
             gpu_reserve_rounded(&loop->gpu,
-                                assign->nccl_bf16 ? loop->layout.table.bf16_bytes / 2 : 0));
+                                assign->nccl_bf16 ? loop->layout.table.roundable_bytes / 2 : 0));
+}
+
+enum loop_action loop_obey_assignment(struct loop *loop, bool is_for_open_step)
+{
+    const struct assign *assign = &loop->inbox->assign;
+    if (!is_for_open_step || assign->slots.end > spec_slots(loop->layout.spec) ||
+        (assign->nccl_comm != 0 && loop->gpu.device == NULL))
+        return loop_broken(loop, "slots of a step that this worker is not in");
+    if (!take_assignment(loop, assign))
+        return loop_out_of_memory(loop);
+    loop_consume(loop);
+    return LOOP_WAIT;
 }
 
 bool loop_deliver(struct loop *loop)
@@ -146,7 +166,8 @@ static enum loop_action next_step(struct loop *loop)
     loop_come_back(loop);
     if (loop->unfinished)
         return begin_step(loop);
-    for (const struct message *message; !loop->loading && (message = next_command(loop)) != NULL;) {
+    for (const struct message *message;
+         !loop->loading && (message = loop_next_command(loop)) != NULL;) {
         bool is_assignment = message->type == MSG_ASSIGN;
         if (message->type == MSG_RESULT ||
             (is_assignment && !loop->dry && !stop_forbids(loop->stop, &message->assign))) {
@@ -155,7 +176,7 @@ static enum loop_action next_step(struct loop *loop)
                 return admitted == LOOP_STEP ? begin_step(loop) : admitted;
         }
         if (!is_assignment && message->type != MSG_LOAD)
-            return handle_common_command(loop, message);
+            return loop_obey_common(loop, message);
         if (!is_assignment && !loop_take_share(loop, message))
             return LOOP_BROKEN;
         loop_consume(loop);
@@ -171,7 +192,7 @@ static enum loop_action next_slot(struct loop *loop)
         loop->phase = PHASE_APPLY;
         return LOOP_RESULT;
     }
-    for (const struct message *message; (message = next_command(loop)) != NULL;) {
+    for (const struct message *message; (message = loop_next_command(loop)) != NULL;) {
         if (message->type == MSG_RESULT || message->type == MSG_LOAD ||
             (message->type == MSG_END && message->end.ending == END_COMPLETE)) {
             loop->counted = message->type == MSG_RESULT && loop->parts != NULL &&
@@ -183,19 +204,15 @@ static enum loop_action next_slot(struct loop *loop)
             return next_action;
         }
         if (message->type != MSG_ASSIGN)
-            return handle_common_command(loop, message);
-        if (!versions_equal(message->assign.state, loop->progress.state) ||
-            message->assign.slots.end > spec_slots(loop->layout.spec) ||
-            (message->assign.nccl_comm != 0 && loop->gpu.device == NULL))
-            return loop_broken(loop, "slots of a step that this worker is not in");
-        if (!take_assignment(loop, &message->assign))
-            return loop_out_of_memory(loop);
-        loop_consume(loop);
+            return loop_obey_common(loop, message);
+        if (loop_obey_assignment(
+                loop, versions_equal(message->assign.state, loop->progress.state)) != LOOP_WAIT)
+            return LOOP_BROKEN;
     }
     return loop_work(loop);
 }
 
-static enum loop_action on_slots_done(struct loop *loop)
+enum loop_action loop_sync_on_slots_done(struct loop *loop)
 {
     return loop_deliver(loop) ? LOOP_WAIT : LOOP_BROKEN;
 }
@@ -206,11 +223,12 @@ static void on_step_end(struct loop *loop)
         return;
     sharded_apply_result(loop);
     positions_apply_result(loop);
+    owed_clear(&loop->owed);
     loop_arrive(loop, loop->arriving);
 }
 
 /* The answer to SECURE overtakes the results that wait for the worker's return. */
-static enum loop_action next_securing(struct loop *loop)
+enum loop_action loop_sync_next_securing(struct loop *loop)
 {
     struct message *message;
     DL_FOREACH (loop->inbox, message) {
@@ -232,9 +250,9 @@ static enum loop_action next_securing(struct loop *loop)
 }
 
 /* The state stays as it is, so whatever was sent for a later one is ignored. */
-static enum loop_action next_departing(struct loop *loop)
+enum loop_action loop_sync_next_departing(struct loop *loop)
 {
-    for (const struct message *message; (message = next_command(loop)) != NULL;
+    for (const struct message *message; (message = loop_next_command(loop)) != NULL;
          loop_consume(loop)) {
         if (loop_owes_copy(loop, message))
             return LOOP_SAVE;
@@ -247,8 +265,8 @@ static enum loop_action next_departing(struct loop *loop)
 const struct loop_mode loop_sync_mode = {
     .next_step = next_step,
     .next_slot = next_slot,
-    .next_securing = next_securing,
-    .next_departing = next_departing,
-    .on_slots_done = on_slots_done,
+    .next_securing = loop_sync_next_securing,
+    .next_departing = loop_sync_next_departing,
+    .on_slots_done = loop_sync_on_slots_done,
     .on_step_end = on_step_end,
 };

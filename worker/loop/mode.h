@@ -1,5 +1,5 @@
-/* mode.h: the operations in which the worker's loop differs between sync and async mode, and the
- * helpers that both modes use. */
+/* mode.h: the operations in which the worker's loop differs between sync mode, local steps and
+ * async mode, and the helpers that they use. */
 #ifndef PACE_WORKER_LOOP_MODE_H
 #define PACE_WORKER_LOOP_MODE_H
 
@@ -18,7 +18,20 @@ struct loop_mode {
     bool has_servers;
 };
 
-extern const struct loop_mode loop_sync_mode, loop_ps_mode;
+extern const struct loop_mode loop_sync_mode, loop_local_mode, loop_ps_mode;
+
+/* Local steps share these with sync mode. */
+enum loop_action loop_sync_next_securing(struct loop *loop);
+enum loop_action loop_sync_next_departing(struct loop *loop);
+enum loop_action loop_sync_on_slots_done(struct loop *loop);
+const struct message *loop_next_command(struct loop *loop); /* NULL if there is none. */
+enum loop_action loop_obey_common(struct loop *loop, const struct message *message);
+
+/* Takes from a queued assignment what the program is told when its step begins. */
+void loop_preview_assignment(struct loop *loop, const struct assign *assign);
+
+/* Takes the ASSIGN at the head of the inbox, and returns LOOP_WAIT unless that fails. */
+enum loop_action loop_obey_assignment(struct loop *loop, bool is_for_open_step);
 
 /* Ends the last step, and says that the worker is back if it was away. */
 void loop_come_back(struct loop *loop);

@@ -237,6 +237,18 @@ static void fetch(struct array array, uint64_t first, uint64_t count, uint8_t *w
     }
 }
 
+void parameters_read(const struct parameters *parameters, uint32_t segment, uint8_t *wide)
+{
+    fetch(array_of(parameters, segment, 0), 0,
+          segment_elements(&parameters->layout.spec->segments[segment]), wide);
+}
+
+void parameters_write(const struct parameters *parameters, uint32_t segment, const uint8_t *wide)
+{
+    store(array_of(parameters, segment, 0), 0,
+          segment_elements(&parameters->layout.spec->segments[segment]), wide);
+}
+
 static void copy_runs(const struct parameters *parameters, uint32_t segment, enum pull_scope scope,
                       uint8_t *stripes, bool packs)
 {

@@ -48,6 +48,10 @@ struct contribution *parameters_close(struct parameters *parameters, const struc
 void parameters_apply(const struct parameters *parameters, const struct contribution *gradients,
                       uint64_t step);
 
+/* These copy all the values of a segment, which are in its wide type outside the program. */
+void parameters_read(const struct parameters *parameters, uint32_t segment, uint8_t *wide);
+void parameters_write(const struct parameters *parameters, uint32_t segment, const uint8_t *wide);
+
 /* These copy between the program's memory and all stripes, which lie end to end. */
 void parameters_pack(const struct parameters *parameters, uint64_t step, uint8_t *stripes);
 void parameters_unpack(const struct parameters *parameters, enum pull_scope scope,

@@ -15,7 +15,7 @@ static bool hand_in(struct loop *loop, struct contribution *part)
     if (!gpu_has_failed(&loop->gpu))
         loop_tell(loop,
                   (struct message){MSG_CONTRIBUTE,
-                                   .contribute = {loop->progress.state, loop->assign.plan,
+                                   .contribute = {loop->assign.state, loop->assign.plan,
                                                   part->slots, .early_send = part->early_send},
                                    .data = data, .rows = part->rows});
     span_drop(&data);

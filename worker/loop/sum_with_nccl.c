@@ -14,7 +14,7 @@ static bool hand_in(struct loop *loop, struct contribution *part)
     loop->gpu.device->mark(loop->gpu.device, MARK_OF_PASSES);
     loop->nccl_comm.computing = true;
     loop_tell(loop, (struct message){MSG_NCCL_READY,
-                                     .nccl_ready = {loop->progress.state, loop->assign.plan,
+                                     .nccl_ready = {loop->assign.state, loop->assign.plan,
                                                     part->slots, loop->assign.nccl_comm},
                                      .rows = part->rows});
     part->is_nccl_ready = true;
@@ -26,7 +26,8 @@ static bool take(struct loop *loop, const struct message *result)
     const struct reduction *reduction = &loop->nccl_comm.reduction;
     const struct layout *layout = &loop->layout;
     if (reduction->stage != REDUCTION_DONE ||
-        range_length(reduction->sums->slots) != spec_slots(layout->spec)) {
+        (!result->result.is_local &&
+         range_length(reduction->sums->slots) != spec_slots(layout->spec))) {
         loop_broken(loop, "a result that this worker's GPU does not have");
         return false;
     }

@@ -120,12 +120,19 @@ bool accumulator_begin_pass(struct accumulator *accumulator, struct range pass, 
                      layout_footer_size(layout));
     }
     accumulator->open->slots.end = pass.end;
+    accumulator_add_pass(accumulator, pass, pass.begin);
+    return true;
+}
+
+void accumulator_add_pass(struct accumulator *accumulator, struct range pass, uint32_t row)
+{
     accumulator->pass = pass;
+    accumulator->row = row;
     accumulator->weighed = false;
     accumulator->weight = 0;
     accumulator->not_finite = NULL;
-    memset(accumulator->added, 0, layout->spec->segments_count * sizeof *accumulator->added);
-    return true;
+    memset(accumulator->added, 0,
+           accumulator->layout->spec->segments_count * sizeof *accumulator->added);
 }
 
 void accumulator_weigh(struct accumulator *accumulator, double loss, double weight)
@@ -266,7 +273,7 @@ bool accumulator_add_rows(struct accumulator *accumulator, uint32_t segment, siz
 bool accumulator_add_bytes(struct accumulator *accumulator, uint32_t segment, const void *data,
                            size_t size)
 {
-    struct row row = {accumulator->pass.begin, segment, DTYPE_U8, size};
+    struct row row = {accumulator->row, segment, DTYPE_U8, size};
     accumulator->added[segment] = true;
     accumulator->rows_count++;
     return bytes_append(&accumulator->rows, &row, sizeof row) &&

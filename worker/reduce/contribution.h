@@ -77,6 +77,7 @@ struct accumulator {
     struct bytes rows; /* Records in the order in which they were added. */
     size_t rows_count;
     struct range pass;
+    uint32_t row; /* Of the pass's gathered bytes. */
     bool weighed; /* The current pass has its weight. */
     double weight;
     bool *added; /* For each segment, whether the current pass has added to it. */
@@ -106,6 +107,9 @@ void accumulator_clear(struct accumulator *accumulator);
 /* Extends the open contribution by the slots of a pass, which must follow it, or opens one. */
 bool accumulator_begin_pass(struct accumulator *accumulator, struct range pass, struct pool *pool,
                             struct error *error);
+
+/* Begins a further pass that adds no slots to the open contribution. `row` is no slot's number. */
+void accumulator_add_pass(struct accumulator *accumulator, struct range pass, uint32_t row);
 
 void accumulator_weigh(struct accumulator *accumulator, double loss, double weight);
 void accumulator_add(struct accumulator *accumulator, uint32_t segment, const void *data);

@@ -275,7 +275,7 @@ enum nccl_status reduction_start(struct reduction *reduction, const struct reduc
     if (reduction->size == 1)
         return reduce_alone(reduction, parts);
     reduction->stage = exact ? REDUCTION_GATHERING : REDUCTION_SPREADING;
-    reduction->bf16_bytes = order->as_bf16 && !exact ? reduction->layout->table.bf16_bytes : 0;
+    reduction->bf16_bytes = order->as_bf16 && !exact ? reduction->layout->table.roundable_bytes : 0;
     if (!exact)
         prepare_allreduce(reduction, slots, parts->data);
     else if ((reduction->slices = calloc(order->parts_count, sizeof *reduction->slices)) == NULL)

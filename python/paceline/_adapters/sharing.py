@@ -78,6 +78,8 @@ class Sharing:
         self._engine: Engine | None = None
         self._seed = self._series = 0
         self._is_alone = self._has_left = self._must_finish = self.has_trained = False
+        self.awaits_update = False
+        """With local steps a map merges the nodes, which cannot be done before a step's update."""
         self._own_name = uuid.uuid4().hex
         self._main_name = ""
         self._run: dict[str, Any] = {}
@@ -89,7 +91,15 @@ class Sharing:
 
     @property
     def is_shared(self) -> bool:
-        return self._engine is not None and not (self._is_alone or self._has_left)
+        return self._engine is not None and not (
+            self._is_alone or self._has_left or self.awaits_update
+        )
+
+    def _merge(self) -> bool:
+        """Returns False if the step has been discarded instead."""
+        assert self._engine is not None
+        self._engine.merge()
+        return self._engine.waiter.merged is None or not self._engine.in_discarded_step
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -134,6 +144,7 @@ class Sharing:
 
     def begin_step(self) -> None:
         self._uses.clear()
+        self.awaits_update = False
 
     def _set_role(self, is_main: bool) -> None:
         self.is_main = is_main
@@ -145,14 +156,26 @@ class Sharing:
             self._tell_broker()
             self._reporters.start(self._run)
 
+    def follow_leader(self, is_leader: bool) -> None:
+        """Hands the role over without a map, and so without a merge of local steps."""
+        if is_leader and not self.is_main:
+            self._become_main()
+            self._main_name = self._own_name
+        elif not is_leader:
+            self._resign()
+
+    def _resign(self) -> None:
+        if self.is_main:
+            self._reporters.stop()
+            self._set_role(False)
+
     def get(self) -> list[Any]:
         return [self._main_name, self._run]
 
     def set(self, value: list[Any]) -> None:
         self._main_name, self._run = value
-        if self.is_main and self._main_name != self._own_name:
-            self._reporters.stop()
-            self._set_role(False)
+        if self._main_name != self._own_name:
+            self._resign()
         self._reporters.adopt(self._run)
 
     # Maps
@@ -173,6 +196,8 @@ class Sharing:
         """Every worker gets the value, or None in the place of one that is too large."""
         if not self.is_shared:
             return Once(action() if self.is_main else None, self.is_main)
+        if not self._merge():
+            return Once(None, False)
         has_run_here = False
 
         def run(_: int) -> bytes:
@@ -210,7 +235,7 @@ class Sharing:
     ) -> Shared:
         """The leader runs the first call. Large parts stay on their worker's node, and a worker
         that cannot get one runs its call again. With `goes_on`, the last map's stay too."""
-        if self._engine is None or not self.is_shared:
+        if self._engine is None or not (self.is_shared and self._merge()):
             latest = functools.lru_cache(None)(function)
             return Shared(lambda call, part: latest(call)[part], count)
         engine, name = self._engine, self._name(name)

@@ -61,6 +61,8 @@ class Parts:
     state: dict[str, Stateful] = field(default_factory=dict)
     has_restored_holders: bool = False
     """They have values from the framework's own checkpoint, which a later worker may not read."""
+    counters: Stateful | None = None
+    """A list of numbers that the records of passes add to."""
 
 
 class Record(NamedTuple):
@@ -124,6 +126,9 @@ class Training(Job):
         )
         self._loop.may_act_before_inner_loop = lambda: False
         self._step: Step | None = None
+        self._wants_stop = False
+        if self._engine.waiter.merged is not None and parts.counters is not None:
+            self._engine.waiter.merged.add_counters("(counters)", parts.counters)
         sharing.begin(self._engine, self._seed)
 
     def _find_metrics(self) -> dict[str, Any]:
@@ -205,21 +210,59 @@ class Training(Job):
                 continue
             with sharing.alone(), self._taking_effects(self._engine.slot) as effects:
                 notes = function(batch, self._engine.slot)
-            record = pack("a batch's result", [self.leader and sharing.is_main, effects, notes])
+            record = pack(
+                "a batch's result",
+                [self.leader and sharing.is_main, [self._engine.slot, effects, notes]],
+            )
             self._handle.call(abi.pace_add_bytes, self._records, record, len(record))
         for name in (name for name in late if late[name]._update_count != counts[name]):
             refuse_late_metric(name)
         if self._step.discarded:
             return None
         records = list(self._read_records())
-        if records and not any(by_main for _, (by_main, _, _) in records):
+        sharing.awaits_update = self.has_local_steps
+        if records and not self.has_local_steps and not any(by_main for by_main, _ in records):
             sharing.once("a new leader", lambda: None)
-        return [Record(slot, effects, notes) for slot, (_, effects, notes) in records]
+        return [Record(*record) for _, record in records]
 
-    def _read_records(self) -> Iterator[tuple[int, Any]]:
+    @property
+    def has_local_steps(self) -> bool:
+        """Then a step's records are only those of this node's passes."""
+        return self._handle.has_local_steps
+
+    @property
+    def logs_alone(self) -> bool:
+        """With local steps, log lines must not make the nodes merge. The leader writes its own."""
+        return self.has_local_steps and self._engine.step is not None
+
+    @contextlib.contextmanager
+    def logging_alone(self) -> Iterator[None]:
+        step = self._engine.step
+        if step is not None and not (step.info.replaying or step.is_skipped):
+            sharing.follow_leader(self.leader)
+        with sharing.alone():
+            yield
+
+    def may_agree(self, wants_stop: bool) -> tuple[bool, bool]:
+        """Says whether the workers compare their decisions now, and whether this one is to stop.
+        With local steps they do so only where a round ends, and a wish to stop waits until then."""
+        steps, step = self._handle.query(abi.pace_job_local_steps), self._engine.step
+        if steps == 0 or step is None:
+            return True, wants_stop
+        done = step.info.number + 1
+        self._wants_stop |= wants_stop
+        if done % steps != 0 and done != self.total_steps and not step.info.ends_epoch:
+            return False, False
+        wants_stop, self._wants_stop = self._wants_stop, False
+        return True, wants_stop
+
+    def after_update(self) -> None:
+        sharing.awaits_update = False
+
+    def _read_records(self) -> Iterator[Any]:
         slot, data, size = ctypes.c_uint32(), ctypes.c_void_p(), ctypes.c_size_t()
         while self._handle.call(abi.pace_read_bytes, self._records, slot, data, size) == abi.OK:
-            yield slot.value, unpack(ctypes.string_at(data, size.value))
+            yield unpack(ctypes.string_at(data, size.value))
             slot.value += 1
 
     @contextlib.contextmanager

@@ -78,6 +78,11 @@ class Step:
         return bool(self._state.info.ends_epoch)
 
     @property
+    def merged(self) -> bool:
+        """Every node holds the same weights after this step's update."""
+        return bool(self._state.info.merged)
+
+    @property
     def discarded(self) -> bool:
         """After the inner loop: the step has no result, and what the script does is undone.
 
@@ -92,7 +97,8 @@ class Step:
 
     @property
     def loss(self) -> float:
-        """The weighted mean over the global batch. NaN if nothing was added."""
+        """The weighted mean over the global batch, or with local steps over the node's part of it.
+        NaN if nothing was added."""
         if self._state.loss is None:
             raise Error("step.loss is not known yet; read it after the inner loop")
         return self._state.loss

@@ -15,6 +15,8 @@ SAVE_STATE = 3
 LOAD_STATE = 4
 STOPPED = 5
 READ_AHEAD = 6
+SET_VALUES = 7
+NEW_VALUES = 8
 INVALID = -1
 NO_MEMORY = -2
 MISMATCH = -3
@@ -142,7 +144,8 @@ class Step(Struct):
         ("ends_epoch", c_bool),
         ("replaying", c_bool),
         ("accepts_changes", c_bool),
-        ("reserved", c_uint8 * 5),
+        ("merged", c_bool),
+        ("reserved", c_uint8 * 4),
     )
 
 
@@ -160,6 +163,7 @@ class Batch(Struct):
         ("slots", c_uint32),
         ("epoch", c_uint64),
         ("offset", c_uint64),
+        ("step", c_uint64),
     )
 
 
@@ -171,7 +175,8 @@ class Result(Struct):
         ("discarded", c_bool),
         ("counted", c_bool),
         ("ends_epoch", c_bool),
-        ("reserved", c_uint8 * 5),
+        ("skipped", c_bool),
+        ("reserved", c_uint8 * 4),
         ("lr", c_double),
         ("staleness", c_uint64),
     )
@@ -330,6 +335,8 @@ pace_lr_polynomial = declare("pace_lr_polynomial", c_double, c_uint64, c_uint64,
 pace_lr_cosine = declare("pace_lr_cosine", c_double, c_uint64, c_uint64, c_double, c_double)
 pace_lr_piecewise = declare("pace_lr_piecewise", c_double, c_uint64, c_size_t, c_void_p, c_void_p)
 pace_lr_warmup = declare("pace_lr_warmup", c_double, c_uint64, c_uint64, c_double)
+pace_job_local_steps = declare("pace_job_local_steps", c_uint32, c_void_p)
+pace_merge = declare("pace_merge", c_int, c_void_p)
 pace_map_begin = declare("pace_map_begin", c_int, c_void_p, c_uint32)
 pace_map_begin_named = declare("pace_map_begin_named", c_int, c_void_p, c_char_p, c_uint32, c_bool)
 pace_map_next = declare("pace_map_next", c_int, c_void_p, POINTER(c_uint32))

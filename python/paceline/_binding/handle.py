@@ -56,6 +56,10 @@ class Handle:
     def is_async(self) -> bool:
         return bool(self.query(abi.pace_job_is_async))
 
+    @functools.cached_property
+    def has_local_steps(self) -> bool:
+        return bool(self.query(abi.pace_job_local_steps))
+
     def query(self, function: Callable[..., Any]) -> Any:
         """Calls a function that cannot fail, and so returns no status."""
         return function(self._job)

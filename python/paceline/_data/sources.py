@@ -174,21 +174,25 @@ class Samples(Source):
                 f"the data had {self._length} samples when the job was made, and now has {length}; "
                 "keep its length fixed, or export the weights and start a new job from those"
             )
-        request = self._request_for(step.number, batch)
+        request = self._request_for(batch)
         if not request.indices:
             return None, []
         if self._loaders.count == 0:
             return self._load(request), request.indices
-        return self._loaders.get([request, *self._upcoming(step, batch)]), request.indices
+        # A pass of an earlier step says nothing about what comes next.
+        is_late = batch.step != step.number and not self._handle.is_async
+        upcoming = [] if is_late else self._upcoming(step, batch)
+        return self._loaders.get([request, *upcoming]), request.indices
 
-    def _request_for(self, step: int, batch: abi.Batch) -> Request:
+    def _request_for(self, batch: abi.Batch) -> Request:
         indices = batch.indices[: batch.count]
         if self._slots is not None:
             indices = self._slots.indices(batch.epoch, indices)
-        return Request(step, batch.slot, batch.seed, indices)
+        return Request(batch.step, batch.slot, batch.seed, indices)
 
     def is_empty(self, step: abi.Step) -> bool:
-        if not isinstance(self._slots, BatchSlots):
+        # With local steps, it may still have passes that are owed.
+        if not isinstance(self._slots, BatchSlots) or self._handle.has_local_steps:
             return False
         # After an async checkpoint a step may have the batches of an earlier one.
         self._handle.call(abi.pace_peek_batch, step.number, 0, first := abi.Batch())
@@ -210,7 +214,7 @@ class Samples(Source):
             is_there = self._handle.call(abi.pace_peek_pass, number, slot, peeked) == abi.OK
             if not is_there or peeked.epoch != batch.epoch:
                 return
-            request = self._request_for(number, peeked)
+            request = self._request_for(peeked)
             yield from [request] if request.indices else []
             slot += peeked.slots
 

@@ -32,7 +32,7 @@ from paceline._engine.records import Contribution, MicroBatch, Phase, StepState
 from paceline._engine.rollback import Rollback
 from paceline._engine.step_start import StepStart
 from paceline._engine.waiter import Waiter
-from paceline._errors import Error, Stopped
+from paceline._errors import Error, Refusal, Stopped
 from paceline._frameworks.base import Optimizer, Tensor
 from paceline._process.environment import is_supervised
 from paceline._process.preemption import PreemptionHandler
@@ -232,8 +232,12 @@ class Engine:
             step.phase = Phase.DISCARDED
             return False
         self._source.before_update(step.info)
-        replica.zeroed.after_result(replica.gradients.read_result())
-        replica.buffers.read_result()
+        step.is_skipped = result.skipped
+        if step.is_skipped:
+            replica.gradients.set_zeros()
+        else:
+            replica.zeroed.after_result(replica.gradients.read_result())
+            replica.buffers.read_result()
         if self._computes_ahead:
             replica.buffers.snapshot()
         step.phase, self._last_loss = Phase.UPDATE, result.loss
@@ -245,9 +249,11 @@ class Engine:
     def abandon_passes(self) -> None:
         """Gives this worker's micro-batches to the others. The step has no result here."""
         self._current_step().phase = Phase.ABANDONED
-        self._handle.call(abi.pace_job_leave, False)
-        self.replica.gradients.clear()
-        self.replica.buffers.restore()
+        try:
+            self.replica.gradients.clear()
+            self.replica.buffers.restore()
+        finally:
+            self._leave(False)
 
     def _end_pass(self) -> None:
         ended, self._pass = self._pass, None
@@ -288,9 +294,15 @@ class Engine:
         self.replica.gradients.set_zeros()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """Withholds the gradients in a dry run, and in async mode, where the servers apply them."""
+        """Withholds the gradients in a dry run, in a step that this node has skipped, and in async
+        mode, where the servers apply them."""
         step, framework = self._current_step(), self.replica.framework
-        if step.is_discarded:
+        if step.has_merged and not step.is_discarded:
+            raise Refusal(
+                "with --local-steps, job.map() merges the nodes, so it must come after the step's "
+                "last optimizer.step(); move it there"
+            )
+        if step.is_discarded or step.is_skipped:
             for parameter in framework.optimized(optimizer):
                 framework.take_gradient(parameter)
         elif step.phase is Phase.UPDATE:
@@ -305,6 +317,17 @@ class Engine:
             self.ps.restore_gradients()
             if self.ps.has_all_gradients:
                 self._push(self._current_step())
+
+    def merge(self) -> None:
+        """With local steps: after the update, waits for the weights that all nodes share. The step
+        may turn out to be discarded."""
+        step = self.step
+        if self.waiter.merged is None or step is None or step.phase is not Phase.UPDATE:
+            return
+        self.waiter.wait(abi.pace_merge)
+        step.has_merged = step.info.merged = True
+        if self._read_result(step).discarded:
+            step.phase = Phase.DISCARDED
 
     def finish_step(self) -> None:
         """Ends the step as applied, even if no optimizer has stepped."""
@@ -360,7 +383,18 @@ class Engine:
             elif step.phase is Phase.UPDATE:
                 self.replica.buffers.restore()
             self._close(step)
-        self._handle.call(abi.pace_job_leave, applied)
+        self._leave(applied)
+
+    def _leave(self, applied: bool) -> None:
+        """With local steps, the worker first merges."""
+        if self.waiter.merged is None or not self._handle.has_started:
+            self._handle.call(abi.pace_job_leave, applied)
+            return
+        # The script may have changed its model since the last step.
+        if self.waiter.saved_instead:
+            self._handle.call(abi.pace_job_withhold)
+        self.waiter.wait(abi.pace_job_leave, applied)
+        self.replica.buffers.snapshot()
 
     def secure(self, in_doubt: bool) -> None:
         """After `leave`, copies the state for a checkpoint, unless a worker in the loop has it.

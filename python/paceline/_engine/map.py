@@ -50,6 +50,7 @@ def run_map(engine: Engine, function: Callable[[int], Any], count: int, job_seed
     """In a discarded step the other workers are elsewhere, so this one runs every call."""
     replica, framework = engine.replica, engine.replica.framework
     seed = rng.derive(job_seed, Purpose.MAP)
+    engine.merge()
     if (step := engine.step) is not None:
         seed = rng.derive(step.info.seed, Purpose.MAP, step.maps)
         step.maps += 1

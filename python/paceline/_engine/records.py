@@ -33,6 +33,10 @@ class StepState:
     is_rejected: bool = False
     staleness: int = 0
 
+    # These belong to local steps.
+    is_skipped: bool = False  # This node has left the step to the others.
+    has_merged: bool = False
+
     maps: int = 0  # Each map of a step has its own seed, so they are counted.
 
     @property

@@ -8,6 +8,7 @@ from paceline._data.sources import Source
 from paceline._engine.step_start import PART, StepStart
 from paceline._process.environment import is_supervised
 from paceline._ps.replica import PsReplica
+from paceline._replica.merged import MergedValues
 from paceline._replica.replica import Replica
 
 
@@ -23,6 +24,7 @@ class Waiter:
         self._replica = replica
         self._ps = ps
         self._needs_first_state = is_supervised()
+        self.merged = MergedValues(replica) if replica.handle.has_local_steps else None
 
     def wait(self, function: Callable[..., int], *arguments: Any) -> bool:
         """Repeats the call until it returns PACE_OK, which gives True, or PACE_END."""
@@ -38,7 +40,11 @@ class Waiter:
                 self._needs_first_state = False
             while (status := self._call(ps, function, arguments)) > abi.END:
                 state.release()
-                if status == abi.SAVE_STATE:
+                if self.merged is not None and status in (abi.SET_VALUES, abi.SAVE_STATE):
+                    self.merged.bind()
+                if self.merged is not None and status == abi.NEW_VALUES:
+                    self.merged.copy_back()
+                elif status == abi.SAVE_STATE:
                     # Past its loop, a script may do what it likes to a model that has been copied.
                     if not self.saved_instead:
                         self.before_save()

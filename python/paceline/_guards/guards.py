@@ -228,7 +228,7 @@ class Guards:
                 hook_method(owner, name, weak_hook(self._on_zero_grad, optimizers))
         for each in replica.optimizers:
             before = weak_hook(self._before_optimizer_step, each)
-            framework.around_step(each, before, weak_hook(self._after_optimizer_step))
+            framework.around_step(each, before, weak_hook(self._after_optimizer_step, each))
         weakref.finalize(self, framework.before_any_step(weak_hook(self._before_any_step)))
         if replica.scaler is not None:
             hook_method(replica.scaler, "step", weak_hook(self._on_scaler_step))
@@ -296,7 +296,7 @@ class Guards:
                 self._async.before_update(step, optimizer)
         self._engine.before_update(optimizer)
 
-    def _after_optimizer_step(self) -> None:
+    def _after_optimizer_step(self, optimizer: Optimizer) -> None:
         if self._engine.step is not None:
             # An optimizer's closure runs its backward pass inside the step.
             self._check_no_stray_backward()
@@ -304,4 +304,15 @@ class Guards:
                 with self._changes.allowing_push(self._phase() is Phase.UPDATE):
                     self._engine.after_update()
             if self._phase() is Phase.UPDATE:
+                self._merge_if_due(self._engine.step, optimizer)
                 self.kept_iterator.after_update()
+
+    def _merge_if_due(self, step: StepState, optimizer: Optimizer) -> None:
+        """So that the rest of the step, as at an epoch's end, sees the shared weights."""
+        if (merged := self._engine.waiter.merged) is None:
+            return
+        if not step.is_skipped:
+            merged.check_updated(optimizer)
+        self._updates.after_step(optimizer)
+        if step.info.merged and self._updates.are_done:
+            self._engine.merge()

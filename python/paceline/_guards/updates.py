@@ -39,13 +39,24 @@ class Updates:
         self._cleared_in_pass: set[int] = set()
         # This is None once any pass has kept its gradients.
         self._cleared_passes: int | None = 0
+        self._has_repeated = False
         self.begin_step()
 
     @property
     def has_stepped(self) -> bool:
         return bool(self._stepped)
 
+    @property
+    def are_done(self) -> bool:
+        """Every optimizer has stepped, and none has ever done so twice in a step."""
+        return len(self._done) == len(self._records) and not self._has_repeated
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._has_repeated |= id(optimizer) in self._done
+        self._done.add(id(optimizer))
+
     def begin_step(self) -> None:
+        self._done: set[int] = set()
         # These hold the ids of optimizers. The last has those whose finite gradients are gone.
         self._stepped: set[int] = set()
         self._cleared: set[int] = set()

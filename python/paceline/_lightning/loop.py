@@ -4,6 +4,7 @@ The hooks that begin a step are called at the end of the one before. So nothing 
 between a step's start and its passes, when it may be copied.
 """
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -114,6 +115,11 @@ class Loop:
             self._training = Training(
                 parts, self._data, self._first, self._seed, epochs=epochs, steps=steps
             )
+        if self._training.has_local_steps and not trainer.lightning_module.automatic_optimization:
+            refuse(
+                "with --local-steps a node may have no batch in a step, and manual optimization "
+                "counts its steps by the batches; use automatic optimization, or leave that out"
+            )
         reporters.training = self._training
         self._logged = Logged(trainer, self._training.metrics)
         self._passes = Passes(trainer, self._training, self._data, self._logged, self._lines)
@@ -192,6 +198,7 @@ class Loop:
             private.call_hooks(trainer, "on_after_backward")
             if is_last:
                 fit.optimizer_step(self._closure(outputs.get("loss", self._last_loss)))
+                self._training.after_update()
             self._last_loss = outputs.get("loss", self._last_loss)
         elif notes:
             private.call_hooks(trainer, "on_after_backward")
@@ -199,7 +206,9 @@ class Loop:
                 manual.repeat(trainer, [each.calls for each in notes])
         fit.end_batch(outputs, next((e.batch for e in notes if e.batch is not None), None))
         if self._decides:
-            self._agree_on_stop()
+            is_due, trainer.should_stop = self._training.may_agree(bool(trainer.should_stop))
+            if is_due:
+                self._agree_on_stop()
         fit.validate_if_due()
 
     def _finish_step(self, step: Step, records: list[Record]) -> None:
@@ -221,7 +230,11 @@ class Loop:
             self._begin_step()
         elif step.number + 1 != self._training.total_steps:
             self._training.stop()
-        self._lines.write()
+        alone = (
+            self._training.logging_alone if self._training.logs_alone else contextlib.nullcontext
+        )
+        with alone():
+            self._lines.write()
 
     def _run_step(self, step: Step) -> None:
         trainer = self._trainer

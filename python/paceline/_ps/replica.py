@@ -1,97 +1,22 @@
 """A replica in async mode, whose weights are the servers' and whose optimizers only push."""
 
-import ctypes
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from paceline._binding import abi, dtypes
 from paceline._binding.abi import Role
-from paceline._binding.handle import Handle
 from paceline._errors import Refusal
-from paceline._frameworks.base import Framework, Optimizer, Tensor
+from paceline._frameworks.base import Optimizer, Tensor
 from paceline._frameworks.optimizers import (
     OptimizerMapping,
     OptimizerState,
     ParameterGroup,
     count_moments,
     unsupported_in_async,
-    zero_moment,
 )
 from paceline._ps.schedule import Schedule
+from paceline._replica.bound import BoundTensor, bind_buffer, bind_tensor
 from paceline._replica.replica import Replica
-
-
-class _BoundTensor:
-    """Tells the library where one tensor is, and holds its moments while they are here."""
-
-    def __init__(
-        self, handle: Handle, framework: Framework, segment: int, find: Callable[[], Tensor]
-    ) -> None:
-        self.segment, self.find = segment, find
-        self.group = abi.NO_GROUP
-        self.moments: list[Any] = []
-        self.updates = ctypes.c_int64()
-        self._handle, self._framework = handle, framework
-        self._form = self._form_of(find())
-        self._staging: Tensor | None = None
-        self._address: int | None = None
-
-    def _form_of(self, tensor: Tensor) -> tuple[str, tuple[int, ...]]:
-        return self._framework.dtype_of(tensor), tuple(tensor.shape)
-
-    def clear_moments(self, count: int) -> None:
-        self.moments = [zero_moment(*self._form) for _ in range(count)]
-        self.updates.value = 0
-        self._address = None
-
-    def bind(self) -> None:
-        """The library writes row-major memory, so any other tensor gets a staging copy."""
-        tensor = self.find()
-        self._staging = None if tensor.is_contiguous() else self._framework.row_major(tensor)
-        if self._staging is not None:
-            tensor = self._staging
-        address = tensor.data_ptr() if 0 not in self._form[1] else 0
-        if address == self._address:
-            return
-        if self._form_of(tensor) != self._form or self._framework.device_problem(tensor):
-            raise Refusal(
-                "the shape, type or device of a tensor has changed since the job was made; convert "
-                "the model before that"
-            )
-        parameter = abi.Parameter(values=address, group=self.group)
-        parameter.updates = ctypes.pointer(self.updates)
-        for index, moment in enumerate(self.moments):
-            parameter.moments[index] = moment.ctypes.data
-        self._handle.call(abi.pace_parameter_set, self.segment, parameter)
-        self._address = address
-
-    def copy_back(self) -> None:
-        if self._staging is not None:
-            self._framework.assign(self.find(), self._staging)
-
-
-class _BoundTotal(_BoundTensor):
-    """The servers add up a counter in doubles, whatever its own type."""
-
-    def __init__(
-        self, handle: Handle, framework: Framework, segment: int, find: Callable[[], Tensor]
-    ) -> None:
-        self._doubles = framework.empty("float64", tuple(find().shape))
-        self._find_counter = find
-        super().__init__(handle, framework, segment, lambda: self._doubles)
-
-    def bind(self) -> None:
-        self._convert(self._find_counter(), self._doubles)
-        super().bind()
-
-    def copy_back(self) -> None:
-        self._convert(self._doubles, self._find_counter())
-
-    def _convert(self, source: Tensor, target: Tensor) -> None:
-        framework = self._framework
-        values = framework.to_numpy(source, "float64")
-        framework.assign(target, framework.from_numpy(values, framework.dtype_of(target)))
 
 
 class PsReplica:
@@ -107,7 +32,7 @@ class PsReplica:
         outer = [framework.stateful(each) for each in moved if all(each is not s for s in inner)]
         self.schedule = Schedule(moved, [*map(framework.settings_of, optimizers), *outer])
         self._trained = {
-            id(each.tensor): self._bind(each.segment, each.tensor)
+            id(each.tensor): bind_tensor(replica, each.segment, each.tensor)
             for each in replica.gradients.parameters
         }
         self._bound = [*self._trained.values()]
@@ -123,10 +48,9 @@ class PsReplica:
             ):
                 what = f'the rule "{combiner.rule}" for the buffer {place.buffer.name}'
                 raise unsupported_in_async(what, 'use "sum", or "mean" for floats')
-            kind = _BoundTensor if combiner.is_plain else _BoundTotal
-            self._bound.append(kind(self._handle, framework, combiner.segment, place.find))
+            self._bound.append(bind_buffer(replica, combiner, place.find))
         self._bound += self._bind_constants(replica)
-        self._optimized: list[tuple[Optimizer, ParameterGroup, _BoundTensor]] = []
+        self._optimized: list[tuple[Optimizer, ParameterGroup, BoundTensor]] = []
         for number, (optimizer, group) in enumerate(self._groups):
             self._send_settings(number)
             for bound in filter(None, map(self._trained.get, map(id, group.parameters))):
@@ -144,10 +68,7 @@ class PsReplica:
         self._settings_before_load: list[Any] | None = None
         self._has_moments = self._has_read_moments = False
 
-    def _bind(self, segment: int, tensor: Tensor) -> _BoundTensor:
-        return _BoundTensor(self._handle, self._framework, segment, lambda: tensor)
-
-    def _bind_constants(self, replica: Replica) -> list[_BoundTensor]:
+    def _bind_constants(self, replica: Replica) -> list[BoundTensor]:
         """Binds the frozen weights, because a joiner's script may have drawn them differently."""
         framework, constants = self._framework, []
         bound = [each.find() for each in self._trained.values()]
@@ -161,7 +82,9 @@ class PsReplica:
                 seen.add(tensor.data_ptr())
                 form = framework.dtype_of(tensor), tuple(tensor.shape)
                 constants.append(
-                    self._bind(self._handle.add_segment(name, Role.CONSTANT, *form), tensor)
+                    bind_tensor(
+                        replica, self._handle.add_segment(name, Role.CONSTANT, *form), tensor
+                    )
                 )
         return constants
 

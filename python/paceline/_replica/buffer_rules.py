@@ -75,20 +75,35 @@ class Combiner:
         self._wide = "float64" if self._is_float else "int64"
         self.is_plain = rule == ("mean" if self._is_float else "max")
         role = {"sum": Role.TOTAL, "mean": Role.AVERAGE}.get(rule, Role.MAXIMUM)
-        self._sent = "int64" if role == Role.MAXIMUM else "float64"
-        sent = self._dtype if self.is_plain else self._sent
+        self.sent = "int64" if role == Role.MAXIMUM else "float64"
+        sent = self._dtype if self.is_plain else self.sent
         self.segment = handle.add_segment(name, role, sent, self._shape)
 
     def encode(self, tensor: Tensor, before: Tensor) -> bytes:
         """Returns what a pass adds to a segment that is not plain."""
-        values = self._values(tensor)
+        values = self.to_sent(tensor) if self.rule != "sum" else self._values(tensor)
         if self.rule == "sum":
             old = self._values(before)
             values = np.subtract(values, old, out=np.zeros_like(old), where=values != old)
-        elif self.rule != "mean":
+        return bytes(values.astype(self.sent).tobytes())
+
+    def to_sent(self, tensor: Tensor) -> Any:
+        """Returns its values as a segment that is not plain has them."""
+        values = self._values(tensor)
+        if self.rule in ("max", "min"):
             values = _ordered(values.view(np.int64)) if self._is_float else values
             values = values if self.rule == "max" else ~values
-        return bytes(values.astype(self._sent).tobytes())
+        return values.astype(self.sent)
+
+    def from_sent(self, values: Any, added_to: Tensor | None = None) -> Tensor:
+        if self.rule in ("max", "min"):
+            values = values if self.rule == "max" else ~values
+            values = _ordered(values).view(np.float64) if self._is_float else values
+        elif not self._is_float:
+            values = np.rint(values).astype(np.int64)
+        if added_to is not None:
+            values = self._values(added_to) + values
+        return self._framework.from_numpy(values.reshape(self._shape), self._dtype)
 
     def read(self, before: Tensor) -> Tensor | None:
         """Returns the buffer's value after the step, or None if no pass has changed it."""
@@ -97,18 +112,9 @@ class Combiner:
             value = framework.empty(self._dtype, self._shape, framework.gpu_of(before))
             self._handle.call(abi.pace_read, self.segment, value.data_ptr(), touched)
             return value if touched else None
-        values = np.empty(self._shape, self._sent).reshape(-1)
+        values = np.empty(self._shape, self.sent).reshape(-1)
         self._handle.call(abi.pace_read, self.segment, values.ctypes.data, touched)
-        if not touched:
-            return None
-        if self.rule in ("max", "min"):
-            values = values if self.rule == "max" else ~values
-            values = _ordered(values).view(np.float64) if self._is_float else values
-        elif not self._is_float:
-            values = np.rint(values).astype(np.int64)
-        if self.rule == "sum":
-            values = self._values(before) + values
-        return framework.from_numpy(values.reshape(self._shape), self._dtype)
+        return self.from_sent(values, before if self.rule == "sum" else None) if touched else None
 
     def _values(self, tensor: Tensor) -> Any:
         return self._framework.to_numpy(tensor, self._wide).reshape(-1)

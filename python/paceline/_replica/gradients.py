@@ -102,7 +102,8 @@ class Gradients:
             if not (each.by_rows or self._framework.requires_grad(each.tensor))
         }
         elements = sum(math.prod(each.form.shape) for each in found.values())
-        if self._handle.is_async or elements < _LEAST_DORMANT_ELEMENTS:
+        needs_room = self._handle.is_async or self._handle.has_local_steps
+        if needs_room or elements < _LEAST_DORMANT_ELEMENTS:
             return {}
         for each in found.values():
             self._handle.call(abi.pace_segment_freeze, each.segment)

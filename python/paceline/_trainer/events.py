@@ -80,6 +80,12 @@ class Events:
         args, state, control = arguments
         values = more.get("logs", more.get("metrics")) or {}
         name = f"{event} {sorted(map(str, values))}"
+        # An evaluation has merged the nodes anyway.
+        is_plain_line = event == "on_log" and not any(str(e).endswith("_runtime") for e in values)
+        if is_plain_line and self.training is not None and self.training.logs_alone:
+            with self.training.logging_alone():
+                self._show(values)
+                return stock(handler, event, *arguments, **more)
         line = state.log_history[-1] if event == "on_log" and state.log_history else {}
 
         def call(callbacks: list[Any]) -> None:
@@ -94,6 +100,10 @@ class Events:
             given = _main_first(name, functools.partial(call, callbacks), values, control)
             if number == 0:
                 line.update(given)
-                if self.training is not None and event == "on_log" and sharing.is_main:
-                    self.training.show({k: v for k, v in given.items() if k not in _SHOWN_ANYWAY})
+                if event == "on_log":
+                    self._show(given)
         return control
+
+    def _show(self, line: dict[str, Any]) -> None:
+        if self.training is not None and sharing.is_main:
+            self.training.show({k: v for k, v in line.items() if k not in _SHOWN_ANYWAY})

@@ -132,6 +132,7 @@ class Loop:
             buffers,
             self.best_model.constants,
             {best_model.PART: self.best_model.part},
+            counters=Stateful(self._get_counters, self._set_counters),
         )
         steps = self._max_steps - self._first.step
         self.training = reporters.training = Training(
@@ -169,6 +170,15 @@ class Loop:
         self._start_time = time.time() - took
         self._epoch, self._has_begun_step, self._begins_epoch, self._ended_of = place
         self._begun_here = None
+
+    def _get_counters(self) -> list[float]:
+        state = self._trainer.state
+        return [state.num_input_tokens_seen, state.total_flos + self._trainer.current_flos]
+
+    def _set_counters(self, values: list[float]) -> None:
+        state = self._trainer.state
+        state.num_input_tokens_seen = round(values[0])
+        self._trainer.current_flos = values[1] - state.total_flos
 
     # A step
 
@@ -210,10 +220,18 @@ class Loop:
                 self._call("on_epoch_begin")
             self._call("on_step_begin")
 
-    def _agree_on_flags(self) -> None:
+    def _agree_on_flags(self, is_last: bool = False) -> None:
         """A callback may go by its own clock."""
-        if self._decides:
-            flags = vars(self._trainer.control)
+        if not self._decides:
+            return
+        control = self._trainer.control
+        is_due = is_last
+        if not is_last:
+            is_due, control.should_training_stop = self.training.may_agree(
+                control.should_training_stop
+            )
+        if is_due:
+            flags = vars(control)
             flags.update(sharing.agree("the callbacks' flags", dict(flags)))
 
     def _take_records(self, records: list[Record]) -> None:
@@ -236,6 +254,7 @@ class Loop:
         norm = internals.clip()
         self._call("on_pre_optimizer_step")
         trainer.optimizer.step()
+        self.training.after_update()
         self._call("on_optimizer_step")
         rate = internals.learning_rate()
         takes_metric = type(trainer.lr_scheduler).__name__ == "GreedyLR" or isinstance(
@@ -265,7 +284,7 @@ class Loop:
             )
         if stops or ends_epoch:
             self._call("on_epoch_end")
-            self._agree_on_flags()
+            self._agree_on_flags(is_last=True)
             self._internals.log_save_evaluate(norm, rate, self._epoch, self._start_time)
         self._epoch += ends_epoch
         self._has_begun_step, self._begins_epoch = False, ends_epoch
@@ -309,7 +328,9 @@ class Loop:
             records = self.training.run_passes(self._passes.run)
         if records is not None:
             self._take_records(records)
-            self._finish_step(step, len(records))
+            self._finish_step(
+                step, self._data.passes if self.training.has_local_steps else len(records)
+            )
 
     def run(self) -> Any:
         trainer, args = self._trainer, self._args

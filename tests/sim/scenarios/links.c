@@ -21,7 +21,7 @@ static void join_on_slow_link(struct sim *sim)
     join_late(sim, "11", 2);
     slow_down(sim);
     REACH(joiner->broker->catch_up.state.transfer.fetch.offset > 0);
-    if (sim->nodes[0].to_peers[1].busy_until_us / 1000 > sim->now_ms + window_ms)
+    if (sim->nodes[0].to_peers[1][MAIN_CONNECTION].busy_until_us / 1000 > sim->now_ms + window_ms)
         sim_fail(sim, "more than a window of the state waits in the link's queue");
     EXPECT(has_slots(joiner) && step_of(joiner) > 0 && sim->furthest < SIM_STEPS);
 }
@@ -98,11 +98,89 @@ static void repeats_are_lost_too(struct sim *sim)
     EXPECT(sim->furthest >= 3);
 }
 
+static const struct link *first_link(const struct sim *sim)
+{
+    return &sim->nodes[0].broker->links.items[0];
+}
+
+/* A step sums a few windows. */
+static void sum_on_limited_flows(struct sim *sim, bool limits_each_flow)
+{
+    slow_the_links(sim, 500);
+    sim->limits_each_flow = limits_each_flow;
+    sim->latency_ms /= 4;
+    sim->largest_chunk = sim->window / 8;
+    sim->ballast_size = 3 * sim->window / sizeof(float);
+    start(sim, "11");
+    REACH(sim->furthest == 1);
+    REACH(first_link(sim)->capacity.connections > 1);
+}
+
+static void connections_are_added(struct sim *sim)
+{
+    sum_on_limited_flows(sim, true);
+    EXPECT(first_link(sim)->capacity.is_decided && first_link(sim)->capacity.connections > 1);
+}
+
+static void connections_do_not_help(struct sim *sim)
+{
+    sum_on_limited_flows(sim, false);
+    EXPECT(first_link(sim)->capacity.connections == 1);
+}
+
+static void lose_connection(struct sim *sim, uint32_t index, bool for_good)
+{
+    sum_on_limited_flows(sim, true);
+    REACH(first_link(sim)->connections[1].acknowledged > 0);
+    strike(sim, "a connection is forgotten", "");
+    sim->nodes[0].to_peers[1][index].is_dead = true;
+    sim->refused_connections = (uint32_t)for_good << index;
+    uint32_t plan = sim->nodes[0].broker->plan->number;
+    uint64_t step = sim->furthest;
+    EXPECT(sim->furthest > step + 2 && sim->nodes[0].broker->plan->number == plan);
+}
+
+static void main_connection_dies(struct sim *sim)
+{
+    lose_connection(sim, MAIN_CONNECTION, false);
+}
+
+static void further_connection_is_refused(struct sim *sim)
+{
+    lose_connection(sim, 1, true);
+}
+
+static void credit_connection_is_refused(struct sim *sim)
+{
+    lose_connection(sim, CREDIT_CONNECTION, true);
+}
+
+/* The link holds several of the least windows. */
+static void window_follows_the_link(struct sim *sim)
+{
+    slow_the_links(sim, 50);
+    sim->latency_ms = 100 + sim->latency_ms;
+    sim->largest_chunk = sim->window / 8;
+    sim->ballast_size = 16 * sim->window / sizeof(float);
+    sim->stop_at = 5;
+    sim->may_stop = true;
+    start(sim, "11");
+    REACH(sim->furthest == 1);
+    EXPECT(capacity_window(&first_link(sim)->capacity) >=
+           sim->bytes_per_second * 2 * sim->latency_ms / 1000);
+}
+
 const struct scenario links_scenarios[] = {
     {"join-on-slow-link", join_on_slow_link},
     {"chunk-outlasts-silence", chunk_outlasts_silence},
     {"joiner-is-outrun", joiner_is_outrun},
     {"plan-changes-during-join", plan_changes_during_join},
     {"repeats-are-lost-too", repeats_are_lost_too},
+    {"connections-are-added", connections_are_added},
+    {"connections-do-not-help", connections_do_not_help},
+    {"main-connection-dies", main_connection_dies},
+    {"further-connection-is-refused", further_connection_is_refused},
+    {"credit-connection-is-refused", credit_connection_is_refused},
+    {"window-follows-the-link", window_follows_the_link},
     {NULL},
 };
