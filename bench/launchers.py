@@ -22,7 +22,7 @@ class Layout(NamedTuple):
         return self.nodes * self.workers
 
 
-# As in link.py.
+# As in hosts.py.
 FIRST_HOST, INTERFACE = "10.77.0.1", "eth0"
 
 
