@@ -57,10 +57,11 @@ static bool is_member(const struct broker *broker, const struct worker *worker)
 
 struct census {
     uint32_t holders, members;
-    uint32_t ready;        /* Holders that could begin a round. */
-    bool has_unmerged;     /* Among those that take part. */
-    bool lacks_result;     /* One of those has yet to be given the last merge. */
-    bool is_held_back;     /* A holder is wanted for an exit save. */
+    uint32_t ready;     /* Holders that could begin a round. */
+    bool has_unmerged;  /* Among those that take part. */
+    bool lacks_result;  /* One of those has yet to be given the last merge. */
+    bool is_held_back;  /* A holder is wanted for an exit save. */
+    bool awaits_length; /* A holder has found that its stream ends, which the plan does not know. */
     struct worker *sender; /* The best one to give the node's part of a merge, or NULL. */
 };
 
@@ -95,6 +96,9 @@ static struct census take_census(struct broker *broker)
         census.has_unmerged |= takes_part(broker, worker) && session->replica.local.is_unmerged;
         census.lacks_result |= takes_part(broker, worker) && !is_current;
         census.is_held_back |= exit_save_holds_back(broker, worker);
+        census.awaits_length |= session->length != 0 &&
+                                session->length < broker->plan->local.total_steps &&
+                                session->length <= broker->sync.round.step + 1;
         if (can_send(broker, worker) &&
             (census.sender == NULL || is_better_sender(worker, census.sender)))
             census.sender = worker;
@@ -222,7 +226,8 @@ static void assign_step(struct broker *broker, const struct census *census)
                                              ? nccl_step_choose(broker, round->step)
                                              : 0,
                             .asks = session->sync.round.asks,
-                            .ends_round = ends_round});
+                            .ends_round = ends_round,
+                            .ends_job = is_last_round(broker)});
         if (!stop_forbids(session->stop, &session->sync.assigned))
             unmerged_enter_step(worker);
         liveness_track(broker, worker);
@@ -324,7 +329,7 @@ static bool may_begin_step(struct broker *broker, const struct census *census)
     const struct merge *merge = &broker->sync.merge;
     uint64_t step = broker->sync.round.step;
     if (census->members == 0 || merges_old_steps(broker) || census->is_held_back ||
-        needs_merge(broker, census))
+        census->awaits_length || needs_merge(broker, census))
         return false;
     if (merge->stage == MERGE_IDLE)
         return step < round_end(plan, broker->head);
@@ -419,7 +424,7 @@ void round_advance(struct broker *broker)
         withdraw_step(broker);
     if (merge->stage == MERGE_IDLE && may_open_round(broker, &census)) {
         open_round(broker);
-        census.members = census.holders;
+        census = take_census(broker);
     }
     if (merge->stage == MERGE_IDLE)
         merge_if_due(broker, &census);

@@ -38,7 +38,7 @@ SCHEMA(acceptance, HEX(digest), HEX(coordinator));
 SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(exact),
        PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(nccl_comm), PLAIN(early_size),
        PLAIN(donates), PLAIN(accepts_changes), STRUCT(passes, passes), PLAIN(thawed),
-       PLAIN(save_is_near), PLAIN(nccl_bf16), PLAIN(asks), PLAIN(ends_round));
+       PLAIN(save_is_near), PLAIN(nccl_bf16), PLAIN(asks), PLAIN(ends_round), PLAIN(ends_job));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at), PLAIN(final));

@@ -116,6 +116,7 @@ struct assign {
     /* These are for a local step. */
     uint32_t asks;   /* See struct ask_merge. */
     bool ends_round; /* No step follows until the merge is done. */
+    bool ends_job;   /* The step is a round of its own, as the job's last must be. */
 };
 
 struct stop {

@@ -68,9 +68,9 @@ static bool check_sampling(const struct spec *spec, struct error *error)
                     spec->ranks, MAX_SLOTS);
     if (spec->every_rank && (!spec->stream || spec->async))
         return FAIL(error, "every_rank needs a stream, and sync mode; leave it out");
-    if (spec->local_steps > 0 && (!spec_is_indexable(spec) || spec->async))
-        return FAIL(error, "--local-steps needs sync mode, and data that has a length and can be "
-                           "indexed; leave it out for a stream, and for DataParallel");
+    if (spec->local_steps > 0 && (spec->stream || spec->async))
+        return FAIL(error, "--local-steps needs sync mode, and a job that deals the data out; give "
+                           "a Job the whole dataset or a ShardedStream, or leave the flag out");
     if (spec->stream)
         return (spec->samples == 0 && spec->batch_size == 0 && spec->micro_batch == 0 &&
                 spec->shards == 0) ||

@@ -56,7 +56,7 @@ struct strbuf advice_for_network(const struct coord *coord, const struct traffic
         return advice;
     if (is_narrow && coord->options.wire == WIRE_FLOAT32)
         strbuf_set(&advice, "--wire bfloat16 halves the bytes");
-    if (coord->job.spec_digest != 0 && spec_is_indexable(&coord->job.record.spec))
+    if (coord->job.spec_digest != 0 && !coord->job.record.spec.stream)
         strbuf_set(
             &advice,
             "%s, and --local-steps %u%s should end most of the waiting, at some cost in loss",

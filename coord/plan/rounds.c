@@ -2,6 +2,7 @@
 
 #include "common/tensor/merge.h"
 #include "common/util/xalloc.h"
+#include "coord/job/progress.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
 
@@ -39,9 +40,9 @@ void rounds_fill_plan(const struct coord *coord, const struct candidates *candid
     if (!merge_layout_init(&layout, spec))
         out_of_memory();
     *local = (struct local_plan){.steps = spec->local_steps,
-                                 .total_steps = spec->total_steps,
+                                 .total_steps = progress_total_steps(coord),
                                  .steps_per_epoch = spec_steps_per_epoch(spec),
-                                 .first_step = spec->first_start.step,
+                                 .first_step = spec_step_in_order(spec, 0),
                                  .outer = coord->options.outer,
                                  .wire = coord->options.wire,
                                  .table = layout.table,
@@ -54,7 +55,7 @@ void rounds_fill_plan(const struct coord *coord, const struct candidates *candid
     plan->shares = (uint32_t)min_u64(plan->shares, 1);
     /* No step follows the last, to make up for a node that its merge would lack. So it is done
      * again. */
-    bool is_last = plan->base.step + 1 >= spec->total_steps;
+    bool is_last = plan->base.step + 1 >= local->total_steps;
     EACH (candidate, candidates, items) {
         if (!is_last && has_unmerged_steps(candidate, plan))
             local->unmerged_plan =

@@ -107,7 +107,7 @@ static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
         if (!read_share(sim, (struct share_id){checkpoint->id, share, checkpoint->files_count},
                         &incoming))
             sim_fail(sim, "share %u of a committed checkpoint cannot be read", share);
-    if (!sim->spec.async)
+    if (!sim->spec.async && sim->spec.local_steps == 0)
         stream_take_out(sim, &incoming);
     if (sim->spec.async)
         servers_check_checkpoint(sim, &incoming, checkpoint->id.state.step);

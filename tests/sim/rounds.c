@@ -10,6 +10,7 @@
 #include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 #include "worker/loop/local.h"
+#include "worker/loop/sharded.h"
 
 void rounds_choose_settings(struct sim *sim)
 {
@@ -18,7 +19,8 @@ void rounds_choose_settings(struct sim *sim)
     sim->options.local_steps = steps[chance_in(chance, 0, COUNT_OF(steps) - 1)];
     sim->options.outer = (struct outer_settings){0.7, chance_percent(chance, 50) ? 0.5 : 0};
     sim->options.wire = (enum wire_type)chance_in(chance, 0, WIRE_TYPES - 1);
-    sim->options.exact = sim->spec.stream = sim->spec.every_rank = sim->stream.is_used = false;
+    sim->options.exact = sim->spec.stream = sim->spec.every_rank = false;
+    sim->stream.is_used |= sim->seed % 8 == 3 && !sim->poison.in_slot;
     sim->has_slow_worker = chance_percent(chance, 30);
     /* A merge spreads any damage to all nodes alike. */
     sim->damage = NO_DAMAGE;
@@ -37,12 +39,17 @@ void rounds_prepare(struct sim *sim)
     sim->spec.local_steps = sim->options.local_steps;
 }
 
+static uint32_t counts_segment(const struct sim *sim)
+{
+    return sim->spec.segments_count - 1 - sim->stream.is_used;
+}
+
 static void bind(const struct sim *sim, struct loop *loop, struct model *model, float *ballast)
 {
     parameters_at(&loop->parameters, DENSE)->values = (uint8_t *)model->dense;
     parameters_at(&loop->parameters, ROWS)->values = (uint8_t *)model->rows;
     parameters_at(&loop->parameters, BALLAST)->values = (uint8_t *)ballast;
-    parameters_at(&loop->parameters, sim->spec.segments_count - 1)->values =
+    parameters_at(&loop->parameters, counts_segment(sim))->values =
         (uint8_t *)ballast_counts(sim, ballast);
 }
 
@@ -56,7 +63,7 @@ void rounds_count_pass(const struct sim *sim, struct loop *loop)
     float counts[SIM_COUNTS] = {0};
     for (uint32_t slot = loop->pass.begin; slot < loop->pass.end; slot++)
         counts[loop->pass_batch * SIM_SLOTS + slot] = 1;
-    loop_add(loop, sim->spec.segments_count - 1, counts);
+    loop_add(loop, counts_segment(sim), counts);
 }
 
 void rounds_apply(const struct sim *sim, struct sim_worker *worker)
@@ -64,7 +71,7 @@ void rounds_apply(const struct sim *sim, struct sim_worker *worker)
     const struct loop *loop = &worker->loop;
     float *counts = ballast_counts(sim, worker->ballast);
     float added[SIM_COUNTS] = {0};
-    totals_read(&loop->layout, loop->totals, sim->spec.segments_count - 1, added);
+    totals_read(&loop->layout, loop->totals, counts_segment(sim), added);
     for (size_t i = 0; i < SIM_COUNTS; i++)
         if ((counts[i] += added[i]) > 1)
             sim_fail(sim, "slot %zu of step %zu is trained on twice", i % SIM_SLOTS, i / SIM_SLOTS);
@@ -85,11 +92,13 @@ static void check_counts(const struct sim *sim, const struct loop *loop, const f
                            sampler_pass_count(&sim->spec, passes, i / SIM_SLOTS,
                                               (struct range){slot, slot + 1}) > 0 &&
                            sampler_count(&sim->spec, i / SIM_SLOTS, slot) > 0;
+        if (has_samples && sim->stream.is_used)
+            has_samples = sim->stream.samples[i / SIM_SLOTS][slot][0] != 0;
         if (has_samples && all[i] != (float)(i / SIM_SLOTS < steps))
             sim_fail(sim, "after %" PRIu64 " steps, slot %u of step %u has counted %g times", steps,
                      slot, i / SIM_SLOTS, all[i]);
     }
-    if (steps == SIM_STEPS && loop->owed.passes_count > 0)
+    if (steps == sim->length && loop->owed.passes_count > 0)
         sim_fail(sim, "the job has finished with passes that it owes");
 }
 
@@ -131,7 +140,7 @@ void rounds_check_checkpoint(struct sim *sim, struct incoming *incoming,
     model_describe(sim, &state, &model, ballast);
     bind(sim, &loop, &model, ballast);
     if (!loop_init(&loop, &sim->spec, false, NULL) || !local_take_out(&loop) ||
-        !state_load(&state, &loop.incoming, &loop.error))
+        !sharded_take_out(&loop) || !state_load(&state, &loop.incoming, &loop.error))
         sim_fail(sim, "%s", loop.error.text);
     if (isnan(ballast[0]))
         sim_fail(sim, "the committed checkpoint of step %" PRIu64 " is not finite", version.step);

@@ -81,7 +81,7 @@ static bool read_at(const struct sim *sim, struct loop *loop, const struct reade
 /* Whether the steps so far must have shown where every reader is. */
 static bool positions_are_known(const struct sim *sim)
 {
-    return sim->stream.looks_ahead && !sim->spec.async;
+    return sim->stream.looks_ahead && !sim->spec.async && sim->spec.local_steps == 0;
 }
 
 void stream_read_ahead(const struct sim *sim, struct sim_worker *worker)
@@ -93,7 +93,7 @@ void stream_read_ahead(const struct sim *sim, struct sim_worker *worker)
 
 static bool read_slot(const struct sim *sim, struct loop *loop, uint32_t slot)
 {
-    uint64_t step = loop_step(loop);
+    uint64_t step = sim->spec.async ? loop_step(loop) : loop->pass_batch;
     uint64_t samples[SIM_MICRO_BATCH + 1] = {0};
     uint32_t count = sampler_count(&sim->spec, step, slot);
     struct epoch_step place;

@@ -6,6 +6,9 @@
 
 #include "worker/loop/loop.h"
 
+/* The round that follows the worker's state. */
+struct owing_round loop_round(struct loop *loop);
+
 /* Applies a RESULT of a merge to the shared values, and to what is owed. False on failure. */
 bool local_apply_merge(struct loop *loop, const struct message *result);
 

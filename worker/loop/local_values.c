@@ -106,7 +106,7 @@ bool local_apply_merge(struct loop *loop, const struct message *result)
     struct span merge = result->data;
     size_t size = (MERGE_DONE + (size_t)spec_slots(loop->spec)) * sizeof(int64_t);
     int64_t *header = malloc(size);
-    bool ok = header != NULL && owed_update(&loop->owed, loop->spec,
+    bool ok = header != NULL && owed_update(&loop->owed, loop_round(loop),
                                             memcpy(header, header_word(outer, merge, 0), size),
                                             &loop->pending_batches);
     free(header);

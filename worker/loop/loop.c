@@ -442,6 +442,13 @@ static bool awaits_thaw(const struct loop *loop)
     return loop->wants_thaw && !loop_is_thawed(loop);
 }
 
+struct owing_round loop_round(struct loop *loop)
+{
+    uint64_t from = loop->progress.state.step;
+    return (struct owing_round){loop->spec, from,
+                                loop->owed.passes_count > 0 && sharded_is_last_step(loop, from)};
+}
+
 /* Begins the next owed pass that goes with the last slots, if there is one. It adds to their
  * contribution. */
 static bool begin_owed_pass(struct loop *loop)
@@ -458,6 +465,8 @@ static bool begin_owed_pass(struct loop *loop)
         loop->pass_batch = owed->batch;
         loop->pass_samples =
             (struct range){(uint32_t)owed->first_sample, (uint32_t)owed->end_sample};
+        if (loop->spec->shards > 0 && !sharded_may_have_samples(loop, loop->pass))
+            continue;
         accumulator_add_pass(&loop->accumulator, loop->pass,
                              spec_slots(loop->spec) + left->begin++);
         return true;
@@ -485,8 +494,7 @@ enum loop_action loop_work(struct loop *loop)
         if (!accumulator_begin_pass(&loop->accumulator, loop->pass, &loop->pool, &loop->error))
             return loop_out_of_memory(loop);
         loop->owed_with = loop->pass;
-        loop->owed_left =
-            owed_due(&loop->owed, loop->spec, loop->progress.state.step, loop_step(loop));
+        loop->owed_left = owed_due(&loop->owed, loop_round(loop), loop_step(loop));
         bool stream = loop->layout.spec->stream;
         if (stream)
             loop->accumulator.open->slots = loop->assign.slots;

@@ -281,7 +281,7 @@ static inline bool loop_writes_values(const struct loop *loop)
 enum loop_action loop_next_merging(struct loop *loop);
 
 /* Whether every node holds the same weights after the open step. */
-bool loop_step_is_merged(const struct loop *loop);
+bool loop_step_is_merged(struct loop *loop);
 
 /* With local steps: ends the open step as loop_leave() would. The worker should then merge before
  * it leaves, or its steps since the last merge may be lost. */

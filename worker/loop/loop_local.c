@@ -6,6 +6,7 @@
 #include "worker/loop/local.h"
 #include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
+#include "worker/loop/sharded.h"
 
 static void tell_progress(struct loop *loop, struct state_version state)
 {
@@ -39,6 +40,7 @@ static void count_step(struct loop *loop)
     if (loop->phase != PHASE_APPLY || loop_step_is_discarded(loop) || local->done > local->step)
         return;
     local->done++;
+    sharded_apply_result(loop);
     local->sums.loss += totals_footer(loop->totals, FOOTER_LOSS);
     local->sums.weight += totals_footer(loop->totals, FOOTER_WEIGHT);
     tell_progress(loop, loop->progress.state);
@@ -102,6 +104,8 @@ static enum loop_action take_merge(struct loop *loop)
     if (!local_merge_fits(loop, message) ||
         (is_beyond && !(message->result.is_overlapped && local->kept_at == step)))
         return loop_broken(loop, "a merge that does not follow this worker's state");
+    if (!sharded_take_merge(loop, message->data))
+        return LOOP_BROKEN;
     if (is_beyond)
         return take_overlapped_merge(loop, message);
     local->owes_correction = false;
@@ -155,6 +159,45 @@ static enum loop_action begin_step(struct loop *loop)
     return LOOP_STEP;
 }
 
+/* Only an ask from a worker with unmerged steps is answered by a merge. */
+static void ask(struct loop *loop)
+{
+    struct loop_local *local = &loop->local;
+    local->has_asked = loop->progress.is_unmerged;
+    loop_tell(loop, (struct message){MSG_ASK_MERGE, .ask_merge = {local->done, ++local->asks}});
+}
+
+/* Only workers know where a stream's epochs end, and so which of its steps follow a merge. */
+static bool is_premature(struct loop *loop, const struct assign *assign)
+{
+    struct epoch_step place;
+    if (loop->spec->shards == 0)
+        return false;
+    return !sharded_place_step(loop, loop->local.step, &place) ||
+           (place.index == 0 && loop->progress.is_unmerged) ||
+           (sharded_is_last_step(loop, loop->local.step) && !assign->ends_job);
+}
+
+/* LOOP_WAIT if the assignment has been made void instead. */
+static enum loop_action take_assignment(struct loop *loop, const struct assign *assign)
+{
+    enum loop_action admitted = sharded_admit_step(loop, loop->local.step);
+    if (admitted != LOOP_STEP && admitted != LOOP_WAIT)
+        return admitted;
+    if (!is_premature(loop, assign))
+        return begin_step(loop);
+    ask(loop);
+    return LOOP_WAIT;
+}
+
+static enum loop_action skip_step(struct loop *loop)
+{
+    enum loop_action admitted = sharded_admit_step(loop, loop->local.step);
+    if (admitted == LOOP_WAIT)
+        return loop_broken(loop, "a merge of steps that the stream does not have");
+    return admitted == LOOP_STEP ? begin_step(loop) : admitted;
+}
+
 static enum loop_action next_step(struct loop *loop)
 {
     loop_come_back(loop);
@@ -164,12 +207,13 @@ static enum loop_action next_step(struct loop *loop)
         if (action != LOOP_WAIT)
             return action;
         if (loop->local.merge != NULL)
-            return begin_step(loop);
+            return skip_step(loop);
         const struct message *message = next_command(loop);
         if (message == NULL)
             return LOOP_WAIT;
-        if (message->type == MSG_ASSIGN && !stop_forbids(loop->stop, &message->assign))
-            return begin_step(loop);
+        if (message->type == MSG_ASSIGN && !stop_forbids(loop->stop, &message->assign) &&
+            (action = take_assignment(loop, &message->assign)) != LOOP_WAIT)
+            return action;
         if (message->type == MSG_LOAD && !loop_take_share(loop, message))
             return LOOP_BROKEN;
         if (message->type == MSG_LOAD || message->type == MSG_ASSIGN)
@@ -204,7 +248,7 @@ static enum loop_action take_local_result(struct loop *loop, const struct messag
         return loop_broken(loop, "a result that does not follow this worker's state");
     if (!message->result.on_gpu)
         loop_forget_step(loop);
-    if (!sum->take(loop, message))
+    if (!sum->take(loop, message) || !sharded_take_result(loop))
         return LOOP_BROKEN;
     loop_note_loss(loop);
     loop_consume(loop);
@@ -229,13 +273,6 @@ static enum loop_action next_slot(struct loop *loop)
             return action;
     }
     return loop->local.merge != NULL ? take_empty_result(loop) : loop_work(loop);
-}
-
-static void ask(struct loop *loop)
-{
-    struct loop_local *local = &loop->local;
-    local->has_asked = true;
-    loop_tell(loop, (struct message){MSG_ASK_MERGE, .ask_merge = {local->done, ++local->asks}});
 }
 
 /* A map's key has the state that the step leads to. */
@@ -288,18 +325,19 @@ void loop_step_out(struct loop *loop, bool applied)
     loop_finish_step(loop);
     loop->local.has_stepped_out = true;
     ask(loop);
-    /* Only an ask from a worker with unmerged steps is answered by a merge. */
-    loop->local.has_asked = loop->progress.is_unmerged;
 }
 
-bool loop_step_is_merged(const struct loop *loop)
+bool loop_step_is_merged(struct loop *loop)
 {
     const struct loop_local *local = &loop->local;
+    struct epoch_step place;
     if (loop->spec->local_steps == 0)
         return !loop->spec->async;
     if (local->merge != NULL)
         return local->step + 1 == local->merge->result.version.step;
-    return loop->assign.ends_round || (local->done > local->step && !loop->progress.is_unmerged);
+    return loop->assign.ends_round ||
+           (sharded_place_step(loop, local->step, &place) && place.ends_epoch) ||
+           (local->done > local->step && !loop->progress.is_unmerged);
 }
 
 const struct loop_mode loop_local_mode = {

@@ -13,7 +13,9 @@ struct segment sharded_segment(const struct spec *spec, uint64_t *shape)
 {
     *shape = spec->shards;
     return spec->async ? (struct segment){NAME, ROLE_AVERAGE, DTYPE_F64, shape, 1, .bound = true}
-                       : (struct segment){NAME, ROLE_MAXIMUM, DTYPE_I64, shape, 1};
+                       : (struct segment){NAME,      ROLE_MAXIMUM,
+                                          DTYPE_I64, shape,
+                                          1,         .bound = spec->local_steps > 0};
 }
 
 static uint32_t shards_of(const struct loop *loop)
@@ -36,6 +38,8 @@ bool sharded_init(struct loop *loop)
     sharded->on_servers = calloc(shards_of(loop), sizeof *sharded->on_servers);
     if (loop->layout.spec->async)
         loop->parameters.items[segment_of(loop)].values = (uint8_t *)sharded->on_servers;
+    if (loop->spec->local_steps > 0)
+        loop->parameters.items[segment_of(loop)].values = (uint8_t *)sharded->of_state;
     return readers_init(&sharded->readers, loop->layout.spec) && sharded->of_state != NULL &&
            sharded->of_result != NULL && sharded->on_servers != NULL;
 }
@@ -66,6 +70,9 @@ enum loop_action sharded_admit_step(struct loop *loop, uint64_t step)
         return LOOP_STEP;
     enum step_search search = readers_find_step(&sharded->readers, step, &place, &sharded->wanted);
     tell_length(loop);
+    /* A local step's result lacks the other nodes' facts, so it would not say if the epoch ends. */
+    if (search == STEP_FOUND && loop->spec->local_steps > 0 && sharded->readers.unended > 0)
+        search = readers_find_step(&sharded->readers, step + 1, &place, &sharded->wanted);
     if (search == STEP_FOUND)
         loop->progress.epoch = place.epoch;
     if (search != STEP_NO_SAMPLES)
@@ -85,12 +92,20 @@ bool sharded_place_step(struct loop *loop, uint64_t step, struct epoch_step *pla
            readers_find_step(&loop->sharded.readers, step, place, &wanted) == STEP_FOUND;
 }
 
+bool sharded_is_last_step(struct loop *loop, uint64_t step)
+{
+    struct epoch_step place;
+    return step + 1 >= loop->spec->total_steps ||
+           (shards_of(loop) > 0 && sharded_place_step(loop, step, &place) && place.ends_epoch &&
+            place.epoch + 1 == loop->spec->epochs);
+}
+
 bool sharded_may_have_samples(struct loop *loop, struct range pass)
 {
     const struct spec *spec = loop->layout.spec;
     struct epoch_step place;
     struct reader_position position;
-    uint64_t batch = loop_batch(loop, loop_step(loop));
+    uint64_t batch = loop->pass_batch;
     if (shards_of(loop) == 0)
         return sampler_pass_count(spec, loop->assign.passes, batch, pass) > 0;
     if (!sharded_place_step(loop, batch, &place))
@@ -143,6 +158,17 @@ bool sharded_take_result(struct loop *loop)
         shards_of(loop) > 0 &&
         totals_read(&loop->layout, loop->totals, segment_of(loop), sharded->of_result);
     return !sharded->result_has_facts || learn(loop, sharded->of_result);
+}
+
+bool sharded_take_merge(struct loop *loop, struct span merge)
+{
+    struct sharded *sharded = &loop->sharded;
+    if (shards_of(loop) == 0)
+        return true;
+    memcpy(sharded->of_result,
+           span_bytes(merge) + loop->local.outer.layout.offsets[segment_of(loop)],
+           shards_of(loop) * sizeof *sharded->of_result);
+    return learn(loop, sharded->of_result);
 }
 
 bool sharded_take_pulled(struct loop *loop)

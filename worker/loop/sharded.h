@@ -21,16 +21,20 @@ enum loop_action sharded_admit_step(struct loop *loop, uint64_t step);
 /* For any data. False if the step is not known to exist. */
 bool sharded_place_step(struct loop *loop, uint64_t step, struct epoch_step *place);
 
-/* Whether the slot may have samples in the open step. */
+/* For any data, and a step that has been admitted. */
+bool sharded_is_last_step(struct loop *loop, uint64_t step);
+
+/* Whether the slots may have samples in the step of the open pass. */
 bool sharded_may_have_samples(struct loop *loop, struct range pass);
 
 /* The first adds what this worker knows to its open contribution, and the second to its push. */
 void sharded_contribute(struct loop *loop);
 bool sharded_write(struct loop *loop);
 
-/* These learn from a result, or from the servers' weights. False, with the loop's error, if the
+/* These learn from a result, a merge or the servers' weights. False, with the loop's error, if the
  * lengths contradict this worker's. */
 bool sharded_take_result(struct loop *loop);
+bool sharded_take_merge(struct loop *loop, struct span merge);
 bool sharded_take_pulled(struct loop *loop);
 
 /* The result has been applied, so its lengths are now the state's. */

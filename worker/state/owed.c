@@ -7,24 +7,22 @@
 
 /* Counts from the round's first step. The passes are spread over the steps of a whole round, and
  * those that a shorter one does not reach stay owed. The job's last step has all that are left. */
-static uint64_t due_in(const struct owed *owed, const struct spec *spec, uint64_t from,
-                       uint32_t index)
+static uint64_t due_in(const struct owed *owed, struct owing_round round, uint32_t index)
 {
-    uint64_t steps = max_u64(spec->local_steps, 1);
-    uint64_t delay = owed->is_delayed ? merge_overlap_steps(spec->local_steps) : 0;
+    uint64_t steps = max_u64(round.spec->local_steps, 1);
+    uint64_t delay = owed->is_delayed ? merge_overlap_steps(round.spec->local_steps) : 0;
     uint64_t due = delay + index * (steps - delay) / owed->passes_count;
-    if (from + 1 >= spec->total_steps)
+    if (round.is_last)
         return 0;
-    return due < steps - from % steps ? due : NEVER;
+    return due < steps - round.from % steps ? due : NEVER;
 }
 
-static uint32_t count_due_before(const struct owed *owed, const struct spec *spec, uint64_t from,
-                                 uint64_t step)
+static uint32_t count_due_before(const struct owed *owed, struct owing_round round, uint64_t step)
 {
     struct range open = {0, owed->passes_count};
     while (open.begin < open.end) {
         uint32_t middle = open.begin + range_length(open) / 2;
-        if (due_in(owed, spec, from, middle) < step - from)
+        if (due_in(owed, round, middle) < step - round.from)
             open.begin = middle + 1;
         else
             open.end = middle;
@@ -32,11 +30,10 @@ static uint32_t count_due_before(const struct owed *owed, const struct spec *spe
     return open.begin;
 }
 
-struct range owed_due(const struct owed *owed, const struct spec *spec, uint64_t from,
-                      uint64_t step)
+struct range owed_due(const struct owed *owed, struct owing_round round, uint64_t step)
 {
-    return (struct range){count_due_before(owed, spec, from, step),
-                          count_due_before(owed, spec, from, step + 1)};
+    return (struct range){count_due_before(owed, round, step),
+                          count_due_before(owed, round, step + 1)};
 }
 
 /* Multiples of the golden ratio spread any run of passes evenly over the slots. */
@@ -66,16 +63,16 @@ static bool append(struct owed *owed, uint32_t *capacity, struct owed_pass pass)
     return true;
 }
 
-bool owed_update(struct owed *owed, const struct spec *spec, const int64_t *header,
+bool owed_update(struct owed *owed, struct owing_round round, const int64_t *header,
                  const struct pending_batches *pending)
 {
-    uint64_t from = (uint64_t)header[MERGE_FROM];
+    const struct spec *spec = round.spec;
     uint32_t slots = spec_slots(spec);
     uint32_t capacity = owed->passes_count;
     uint32_t kept = 0;
     struct passes passes = {(uint32_t)header[MERGE_LARGEST_PASS], header[MERGE_FIXED_PASSES] > 0};
     for (uint32_t i = 0; i < owed->passes_count; i++)
-        if (due_in(owed, spec, from, i) >= steps_done(header, owed_slot(spec, i)))
+        if (due_in(owed, round, i) >= steps_done(header, owed_slot(spec, i)))
             owed->passes[kept++] = owed->passes[i];
     owed->passes_count = kept;
     owed->is_delayed = header[MERGE_OVERLAPS] > 0;
@@ -83,7 +80,7 @@ bool owed_update(struct owed *owed, const struct spec *spec, const int64_t *head
         uint64_t done = steps_done(header, run.begin);
         while (run.end < slots && steps_done(header, run.end) == done)
             run.end++;
-        for (uint64_t step = from + done; step < (uint64_t)header[MERGE_TO]; step++) {
+        for (uint64_t step = round.from + done; step < (uint64_t)header[MERGE_TO]; step++) {
             uint64_t batch = pending_batches_batch(pending, step);
             for (struct range left = run; range_length(left) > 0;) {
                 struct range pass = passes_first(passes, left);
@@ -103,9 +100,24 @@ bool owed_update(struct owed *owed, const struct spec *spec, const int64_t *head
 static bool is_in_step(const struct owed_pass *pass, const struct spec *spec)
 {
     struct range slots = {0, spec_slots(spec)};
-    return spec_is_indexable(spec) && pass->batch <= MAX_BYTES &&
-           pass->first_sample < pass->end_sample &&
+    if (spec->shards > 0 && !(pass->first_slot < pass->end_slot && pass->end_slot <= slots.end))
+        return false;
+    return !spec->stream && pass->batch <= MAX_BYTES && pass->first_sample < pass->end_sample &&
            pass->end_sample <= sampler_pass_count(spec, (struct passes){0}, pass->batch, slots);
+}
+
+/* A stream keeps its readers, so only their passes may have changed. */
+static bool append_readers(struct owed *owed, uint32_t *capacity, const struct spec *spec,
+                           struct owed_pass pass)
+{
+    for (uint32_t slot = (uint32_t)pass.first_slot; slot < pass.end_slot; slot++) {
+        struct range samples = sampler_pass_samples(spec, (struct passes){0}, pass.batch,
+                                                    (struct range){slot, slot + 1});
+        if (!append(owed, capacity,
+                    (struct owed_pass){pass.batch, slot, slot + 1, samples.begin, samples.end}))
+            return false;
+    }
+    return true;
 }
 
 static bool append_cut(struct owed *owed, uint32_t *capacity, const struct spec *spec,
@@ -114,6 +126,8 @@ static bool append_cut(struct owed *owed, uint32_t *capacity, const struct spec 
     uint64_t end = pass.end_sample;
     if (spec->merges && pass.first_slot < pass.end_slot && pass.end_slot <= spec_slots(spec))
         return append(owed, capacity, pass);
+    if (spec->shards > 0)
+        return append_readers(owed, capacity, spec, pass);
     for (; pass.first_sample < end; pass.first_sample = pass.end_sample) {
         uint64_t left = end - pass.first_sample;
         pass.end_sample =

@@ -26,16 +26,21 @@ struct owed {
     bool is_delayed;
 };
 
-/* The passes that are due in `step`, in the round that begins at the state of step `from`. */
-struct range owed_due(const struct owed *owed, const struct spec *spec, uint64_t from,
-                      uint64_t step);
+struct owing_round {
+    const struct spec *spec;
+    uint64_t from; /* The step of the state that it begins with. */
+    bool is_last;  /* It is the job's last step. */
+};
+
+/* The passes that are due in one of the round's steps. */
+struct range owed_due(const struct owed *owed, struct owing_round round, uint64_t step);
 
 /* The slot that a pass goes with. */
 uint32_t owed_slot(const struct spec *spec, uint32_t index);
 
 /* Takes out what a merge has had, and adds what it lacks. `header` is the merge's, and has been
  * checked. False without memory. */
-bool owed_update(struct owed *owed, const struct spec *spec, const int64_t *header,
+bool owed_update(struct owed *owed, struct owing_round round, const int64_t *header,
                  const struct pending_batches *pending);
 
 /* Checks the untrusted passes of a state, and cuts them to the spec's slots. */

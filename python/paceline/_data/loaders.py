@@ -174,9 +174,14 @@ def _terminate(pid: int, parent: int, end: socket.socket) -> None:
         pass
 
 
+# A loader that inherited one of these would hide the worker's death from another.
+_workers_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
 class _Loader:
-    def __init__(self, load: Load, framework: Framework, others: list["_Loader"]) -> None:
+    def __init__(self, load: Load, framework: Framework) -> None:
         ours, theirs = socket.socketpair()
+        _workers_ends.add(ours)
         ours.setblocking(True)
         theirs.setblocking(True)
         sys.stdout.flush()
@@ -184,7 +189,7 @@ class _Loader:
         pid = os.fork()
         if pid == 0:
             try:
-                for end in (ours, *(other.channel.socket for other in others)):
+                for end in list(_workers_ends):
                     end.close()
                 _serve(_Channel(theirs, framework), load, framework)
             finally:
@@ -258,7 +263,7 @@ class Loaders:
 
     def _fetch(self, wanted: list[Any]) -> tuple[str | None, Any]:
         while len(self._loaders) < self.count:
-            self._loaders.append(_Loader(self._load, self._framework, self._loaders))
+            self._loaders.append(_Loader(self._load, self._framework))
         for loader in self._loaders:
             while loader.pending and loader.pending[0] not in wanted and loader.has_answer():
                 loader.take()

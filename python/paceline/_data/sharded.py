@@ -10,9 +10,10 @@ from paceline._binding.handle import Handle
 from paceline._data import digest, rng
 from paceline._data.cursors import Cursor, Shards
 from paceline._data.generators import own_generators
-from paceline._data.loaders import PREFETCH_DEPTH, Loaders, Routing
+from paceline._data.loaders import PREFETCH_DEPTH, Loaders
 from paceline._data.marks import Mark, Marks
-from paceline._data.readers import Part, Readers, Reply, Request, Start
+from paceline._data.readers import Part, Readers, Request
+from paceline._data.reading import Reading
 from paceline._data.rng import Purpose
 from paceline._data.sharded_stream import ShardedStream
 from paceline._data.sources import Collate, Source
@@ -20,7 +21,6 @@ from paceline._errors import Error, Refusal
 from paceline._frameworks.base import Framework, Stateful
 
 PART = "(stream)"
-_UNKNOWN_LENGTH = 2**64 - 1
 _PROBED_SHARDS = 3
 
 
@@ -41,14 +41,15 @@ class Sharded(Source):
         self._shards = Shards(stream, framework, seed)
         self._generators = own_generators({"collate": collate}, framework)
         self._marks = Marks(handle, self._count)
-        self._readers: Readers | None = None
-        self._lanes: list[int] = []
         self._sizes: list[int] = []
         self._unsent: list[tuple[int, Mark]] = []
         self._has_merged = False
-        self._position = abi.Position()
-        routing = Routing(lambda request: self._lanes[request.reader], self._with_start)
-        self._loaders = Loaders(loaders, self._load, framework, routing)
+        # Owed passes have readers of their own, so that neither kind has to go back.
+        self._reading, self._late = (
+            Reading(handle, self._shards, self._marks, self._make_readers, self._collated, count)
+            for count in (loaders, min(loaders, 1))
+        )
+        self._loaders = self._reading.loaders
         self._probed = self._probe()
 
     # The state and the description
@@ -83,11 +84,17 @@ class Sharded(Source):
         texts = loaders.get([0]) if loaders.count else self._probe_shards(0)
         loaders.close()
         if loaders.has_given_up:
-            self._loaders.give_up()
+            self._give_up_loaders()
         for shard, (first, second) in texts.items():
             if not digest.agree(first, second):
                 raise self._shards.refusal(shard, "gives other samples each time")
         return "".join(first for first, _ in texts.values())
+
+    def _give_up_loaders(self) -> None:
+        """Once the worker has opened shards itself, a fork would share those files."""
+        for each in (self._reading, self._late):
+            each.loaders.close()
+            each.loaders.give_up()
 
     def _probe_shards(self, _: object) -> dict[int, list[str]]:
         count = len(self._shards.stream.shards)
@@ -109,58 +116,16 @@ class Sharded(Source):
 
     # The steps
 
-    def _parts_of(self, epoch: int, reader: int) -> Iterator[Part]:
-        at, part = self._position, 0
-        while self._handle.call(abi.pace_reader_shard, epoch, reader, part, at) == abi.OK:
-            length = None if at.length == _UNKNOWN_LENGTH else at.length
-            yield Part(at.shard, at.sample, at.stride, length)
-            part += 1
+    def _make_readers(self, epoch: int, parts: list[list[Part]]) -> Readers:
+        return Readers(self._shards, epoch, parts, -(-self._buffer // self._count), self._seed)
 
-    def _enter_epoch(self, epoch: int) -> None:
-        """Loaders cannot ask the library, so they are forked with each epoch's shards."""
-        if self._readers is not None and self._readers.epoch == epoch:
-            return
-        self._loaders.close()
-        parts = [list(self._parts_of(epoch, reader)) for reader in range(self._count)]
-        window = -(-self._buffer // self._count)
-        self._readers = Readers(self._shards, epoch, parts, window, self._seed)
-        # Readers that share their only shard stay together, if that leaves no loader idle.
-        groups = list(dict.fromkeys(each[0].shard for each in parts))
-        stay_together = len(parts[0]) == 1 and len(groups) >= self._loaders.count
-        shared = [groups.index(each[0].shard) for each in parts]
-        self._lanes = shared if stay_together else list(range(self._count))
-
-    def _with_start(self, request: Request) -> tuple[Request, Start | None]:
-        assert self._readers is not None
-        at, reader = self._position, request.reader
-        place = (self._readers.epoch, reader, request.offset)
-        if self._handle.call(abi.pace_reader_locate, *place, at) != abi.OK:
-            return request, None
-        return request, Start(at.part, at.sample // at.stride, self._marks.get(reader), at.seen)
-
-    def _load(self, message: tuple[Request, Start | None]) -> Reply:
-        assert self._readers is not None
-        request, start = message
-        reply = Reply([], [], [], None) if start is None else self._readers.read(request, start)
-        if not (reply.indices and request.is_whole_pass):
-            return reply
-        return reply._replace(samples=self._collated(reply.samples, request))
-
-    def _collated(self, samples: list[Any], first: Request) -> Any:
-        assert self._readers is not None
+    def _collated(self, samples: list[Any], epoch: int, first: Request) -> Any:
         # The default one draws no random numbers.
         if self._collate != self._framework.collate:
-            numbers = (Purpose.LOAD, self._readers.epoch, first.reader, first.offset)
+            numbers = (Purpose.LOAD, epoch, first.reader, first.offset)
             rng.seed_all(self._framework, self._seed, *numbers)
             rng.seed_each(self._generators, self._seed, *numbers)
         return self._collate(samples)
-
-    def _get(self, wanted: list[Request]) -> Reply:
-        loaders = self._loaders
-        reply = loaders.get(wanted) if loaders.count else self._load(self._with_start(wanted[0]))
-        for report in reply.reports:
-            self._handle.call(abi.pace_shard_report, *report)
-        return reply
 
     def _request(self, index: int, reader: int) -> Request:
         size = self._sizes[reader]
@@ -178,7 +143,11 @@ class Sharded(Source):
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[Any]]:
         """One pass's readers may be in several loaders, so the worker collates their samples."""
-        self._enter_epoch(batch.epoch)
+        is_late = batch.step != step.number and not self._handle.is_async
+        reading = self._late if is_late else self._reading
+        if self._loaders.has_given_up != self._late.loaders.has_given_up:
+            self._give_up_loaders()
+        reading.enter_epoch(batch.epoch)
         if not self._sizes:
             self._sizes = list(self._read_sizes(step))
         self._loaders.depth = PREFETCH_DEPTH * -(
@@ -188,15 +157,16 @@ class Sharded(Source):
         index, self._unsent = batch.offset // self._sizes[batch.slot], []
         samples, indices = [], []
         for reader in range(batch.slot, batch.slot + batch.slots):
-            reply = self._get([self._request(index, reader), *self._upcoming(batch, index, reader)])
-            if reply.mark and self._marks.is_news(reader, reply.mark):
+            upcoming = () if is_late else self._upcoming(batch, index, reader)
+            reply = reading.get([self._request(index, reader), *upcoming])
+            if reply.mark and not is_late and self._marks.is_news(reader, reply.mark):
                 self._unsent.append((reader, reply.mark))
             if not self._has_merged:
                 return reply.samples, reply.indices
             samples += reply.samples
             indices += reply.indices
         first = self._request(index, batch.slot)
-        return self._collated(samples, first) if indices else None, indices
+        return self._collated(samples, batch.epoch, first) if indices else None, indices
 
     def _read_sizes(self, step: abi.Step) -> Iterator[int]:
         for slot in range(self._count):
@@ -212,8 +182,8 @@ class Sharded(Source):
 
     def read_ahead(self) -> None:
         self._handle.call(abi.pace_reader_wanted, wanted := abi.Position())
-        self._enter_epoch(0)
-        self._get([Request(wanted.reader, wanted.offset, 0)])
+        self._reading.enter_epoch(0)
+        self._reading.get([Request(wanted.reader, wanted.offset, 0)])
 
     def end_pass(self, has_weight: bool) -> None:
         unsent, self._unsent = self._unsent, []
@@ -226,5 +196,5 @@ class Sharded(Source):
         self._marks.read_result()
 
     def close(self) -> None:
-        self._loaders.close()
-        self._readers = None
+        self._reading.close()
+        self._late.close()
