@@ -19,12 +19,18 @@ def plain_tcp(trial: Trial, options: Namespace, layout: Layout) -> None:
     launchers.unsupervised(trial, layout, [sys.executable, HERE / "tcp_stream.py", SIZE])
 
 
+def few_of_gloo(trial: Trial, options: Namespace, layout: Layout) -> None:
+    """Its sums take many seconds each."""
+    trial.variables["SUM_ROUNDS"] = "3"
+    sums.gloo(trial, options, layout)
+
+
 def time_sum(start: sums.Start, options: Namespace, layout: Layout) -> float:
     return sums.time_sums(start, options, layout)[SIZE]
 
 
 def measure(options: Namespace, round_trip_ms: float, flow: float) -> list[str]:
-    starts: dict[str, sums.Start] = {"TCP": plain_tcp, "Gloo": sums.gloo, "we": sums.own_buffers}
+    starts: dict[str, sums.Start] = {"TCP": plain_tcp, "Gloo": few_of_gloo, "we": sums.own_buffers}
     with far_hosts(options.build, round_trip_ms, LINK, flow) as layout:
         timers = {
             name: functools.partial(time_sum, each, options, layout)

@@ -12,7 +12,7 @@ from local_loss import LOCAL, Look, looks_of
 from trial import new_trial
 
 ROUND_TRIP_MS, BITS_PER_SECOND = 100, 50e6
-STEPS, SLOW_STEPS = 500, 25
+STEPS, SLOW_STEPS = 500, 15
 # Each takes its way, its steps, and its flags.
 CONTENDERS: dict[str, tuple[str, int, list[object]]] = {
     "No communication": ("alone", STEPS, []),
@@ -25,7 +25,9 @@ NODES, BATCH, SAMPLE_US, UNEVEN_STEPS, SLOWNESS = 4, 64, 1000, 3000, 3
 
 def train(options: Namespace, layout: Layout, name: str) -> list[Look]:
     way, steps, flags = CONTENDERS[name]
-    program = [options.python, HERE / "local_trainer.py", way, "language", steps, steps // 10]
+    # A merge that began at a look would go on while the clock stands still.
+    look_every = 70 if steps == STEPS else 5
+    program = [options.python, HERE / "local_trainer.py", way, "language", steps, look_every]
     with new_trial(signal.SIGTERM) as trial:
         trial.variables["BENCH_SCHEDULE"] = str(STEPS)
         if way == "paceline":

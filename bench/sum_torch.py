@@ -5,7 +5,7 @@ import os
 import sys
 
 import torch
-from sum_rounds import time_sums
+from sum_rounds import MOST_ROUNDS, time_sums
 from torch import distributed
 
 if sys.argv[1] == "paceline":
@@ -19,5 +19,6 @@ time_sums(
     rank,
     size,
     sys.argv[2:],
+    int(os.environ.get("SUM_ROUNDS", MOST_ROUNDS)),
 )
 distributed.destroy_process_group()

@@ -33,6 +33,7 @@
 #include "broker/sync/nccl_comm.h"
 #include "broker/sync/round.h"
 #include "broker/sync/step.h"
+#include "broker/transport/hearing.h"
 #include "broker/transport/link.h"
 #include "broker/transport/transfer.h"
 #include "broker/workers/generation.h"

@@ -1,5 +1,7 @@
 #include "broker/coord_contact.h"
 
+#include "broker/transport/hearing.h"
+
 #include <string.h>
 
 /* A reply that TCP has to send again is late by some round trips. */

@@ -23,7 +23,7 @@
 #define GIB ((double)(1024 * MIB))
 
 /* Each peer takes six descriptors, and each worker and each lent buffer one or more. */
-enum { ENOUGH_FILES = 4096, ENOUGH_PROCESSES = 512 };
+enum { ENOUGH_FILES = 8192, ENOUGH_PROCESSES = 512 };
 
 void checks_add(struct checks *checks, const char *verdict, const char *format, ...)
 {

@@ -44,16 +44,17 @@ static bool check_link(struct checks *checks, struct client *client, const struc
                    "%s cannot reach %s: %s. Behind NAT, give %s --advertise", from, to->name,
                    error.text, to->name);
     bool expects_slow = meeting->cluster_info->cluster_info.has_local_steps;
-    bool slow = ok && timed && !expects_slow && speed.bytes_per_second < SLOW_BYTES_PER_SECOND;
+    bool slow = ok && timed && speed.bytes_per_second < SLOW_BYTES_PER_SECOND;
     if (ok && timed)
-        checks_add(
-            checks, slow ? FINDING_PROBLEM : FINDING_OK,
-            "%s to %s: %.1f MB/s %s, and a round trip of %.2f ms%s", from, to->name,
-            speed.bytes_per_second / 1e6,
-            to->token == 0 && net_has_key(client->net) ? "encrypted" : "unencrypted",
-            speed.round_trip_ms,
-            slow ? "; look for a slow interface or lost packets between them, or use --local-steps"
-                 : "");
+        checks_add(checks,
+                   !slow          ? FINDING_OK
+                   : expects_slow ? FINDING_NOTE
+                                  : FINDING_PROBLEM,
+                   "%s to %s: %.1f MB/s %s, and a round trip of %.2f ms%s", from, to->name,
+                   speed.bytes_per_second / 1e6,
+                   to->token == 0 && net_has_key(client->net) ? "encrypted" : "unencrypted",
+                   speed.round_trip_ms,
+                   slow ? "; look for a slow interface or lost packets between them" : "");
     return ok;
 }
 

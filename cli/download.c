@@ -1,5 +1,6 @@
 #include "cli/download.h"
 
+#include "broker/transport/hearing.h"
 #include "broker/transport/transfer.h"
 #include "common/os/clock.h"
 #include "common/proto/relay.h"

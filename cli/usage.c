@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "broker/transport/link.h"
 #include "common/os/log.h"
-#include "common/proto/message.h"
 
 /* What a node has open beyond any command, and for each worker and each peer. These are measured on
  * a small model that saves often. */

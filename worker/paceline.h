@@ -337,8 +337,11 @@ typedef struct pace_step {
      * is for a program that compares more with the state than it can describe before its first
      * wait. */
     bool accepts_changes;
-    bool merged; /* Every node holds the same weights after it; see pace_merge(). */
-    uint8_t reserved[4];
+    bool merged;   /* The nodes merge after it, so pace_merge() costs only the wait. */
+    bool has_owed; /* It also has samples of earlier steps; see `step` in pace_batch. */
+    uint8_t reserved[3];
+    uint64_t
+        oldest_epoch; /* No later batch has samples of an earlier one, unless a state is loaded. */
 } pace_step;
 #define PACE_STEP_INIT                                                                             \
     {                                                                                              \
@@ -689,10 +692,14 @@ double pace_lr_warmup(uint64_t step, uint64_t steps, double first);
 /* 0 without local steps. */
 uint32_t pace_job_local_steps(const pace_job *job);
 
-/* After the step's update: waits until this worker has the values that all nodes share. The next
- * pace_next_step() does that anyway if the step is `merged`, and so do a map and leaving the loop.
- * Without local steps it does nothing. */
+/* After the step's update: waits until this worker has the values that all nodes share. Every
+ * worker calls it in the same steps. A map and leaving the loop do it too. Without local steps it
+ * does nothing. */
 pace_status pace_merge(pace_job *job);
+
+/* Says that the program has changed weights other than by its update, as by pruning. The next merge
+ * is then a plain mean. A change between pace_merge() and the next step is found without this. */
+pace_status pace_job_note_edit(pace_job *job);
 
 /* ---- Maps: work that the workers share between steps ----
  *

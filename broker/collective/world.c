@@ -244,8 +244,7 @@ void world_on_peer_message(struct broker *broker, struct message *message)
         struct group *group = world_group(broker->collective.world, message->part.comm);
         if (group != NULL && group->comm != NULL)
             comm_receive(group->comm, message);
-        else
-            broker->collective.missed_chunks = true;
+        broker->collective.missed_chunks |= group == NULL;
         return;
     }
     if (message->packet.address.world == broker->generation.rank_table_digest)

@@ -110,6 +110,9 @@ static void perform(struct node *node, const struct action *action)
     case DO_DISCONNECT:
         peers_disconnect(&node->peers, action->target);
         break;
+    case DO_HANG_UP:
+        peers_hang_up(&node->peers, action);
+        break;
     case DO_REDIAL:
         dial_coord(node, &error);
         lookup_begin(&node->coord_lookup, &node->endpoint.order.coord);

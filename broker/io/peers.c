@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "broker/transport/link.h"
 #include "common/net/dns.h"
 #include "common/net/inflow.h"
 #include "common/os/clock.h"
@@ -43,8 +44,10 @@ static void dial(const struct peers *peers, struct peer *peer, uint32_t index)
     struct net_socket **socket = &peer->connections[index].socket;
     struct error error;
     net_close(*socket);
-    *socket = net_dial(
-        peers->net, (struct dial_options){NET_BULK, &peer->numeric, .token = peer->token}, &error);
+    *socket = net_dial(peers->net,
+                       (struct dial_options){NET_BULK, &peer->numeric, .token = peer->token,
+                                             .turn = 1 + index + (uint32_t)(peer - peers->items)},
+                       &error);
     if (*socket == NULL)
         log_warning("%s", error.text);
 }
@@ -74,7 +77,7 @@ void peers_connect(struct peers *peers, const struct action *action, uint64_t to
     if (peer == NULL) {
         peer = APPEND(peers, items);
         *peer = (struct peer){incarnation, token, advertised};
-        net_expect(peers->endpoint->listener, peers->items_count);
+        net_expect(peers->endpoint->listener, 2 * peers->items_count + NODE_CONNECTIONS);
     }
     if (address_is_numeric(&advertised))
         peer->numeric = address_seen_from(&advertised, &peers->endpoint->coord);
@@ -82,6 +85,15 @@ void peers_connect(struct peers *peers, const struct action *action, uint64_t to
         watch_name(peers, peer);
     if (peer->numeric.host[0] != '\0')
         dial(peers, peer, action->connection);
+}
+
+void peers_hang_up(const struct peers *peers, const struct action *action)
+{
+    struct peer *peer = find(peers, action->target);
+    if (peer == NULL)
+        return;
+    net_close(peer->connections[action->connection].socket);
+    peer->connections[action->connection].socket = NULL;
 }
 
 void peers_disconnect(struct peers *peers, uint64_t incarnation)

@@ -16,6 +16,7 @@ struct peers {
 /* Always makes a new connection. Messages are lost until the peer's name has been resolved. */
 void peers_connect(struct peers *peers, const struct action *action, uint64_t token);
 
+void peers_hang_up(const struct peers *peers, const struct action *action);
 void peers_disconnect(struct peers *peers, uint64_t incarnation);
 void peers_send(const struct peers *peers, const struct action *action);
 

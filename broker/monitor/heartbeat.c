@@ -17,6 +17,7 @@
 #include "broker/sync/nccl_step.h"
 #include "broker/sync/pace.h"
 #include "broker/sync/round.h"
+#include "broker/transport/hearing.h"
 #include "broker/transport/link.h"
 #include "broker/workers/generation.h"
 #include "broker/workers/liveness.h"

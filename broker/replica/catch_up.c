@@ -7,6 +7,7 @@
 #include "broker/replica/replica.h"
 #include "broker/replica/result_log.h"
 #include "broker/replica/transfer_routing.h"
+#include "broker/transport/hearing.h"
 #include "broker/transport/link.h"
 #include "broker/transport/transfer.h"
 #include "broker/workers/session.h"

@@ -23,6 +23,7 @@ void state_copy_clear(struct state_copy *copy)
     while (copy->shares_count > 0)
         span_drop(&copy->shares[--copy->shares_count]);
     copy->version = (struct state_version){0};
+    copy->trained_to = 0;
 }
 
 bool state_copy_serves(const struct state_copy *copy, uint64_t has_frozen)
@@ -53,6 +54,8 @@ static bool is_better_donor(const struct broker *broker, const struct worker *on
     bool responsive = liveness_is_responsive(broker, one);
     if (responsive != liveness_is_responsive(broker, other))
         return responsive;
+    if (one->session.replica.trained_to != other->session.replica.trained_to)
+        return one->session.replica.trained_to > other->session.replica.trained_to;
     if (one->session.replica.warm_by_ms != other->session.replica.warm_by_ms)
         return one->session.replica.warm_by_ms > other->session.replica.warm_by_ms;
     return one->session.progress.state.step > other->session.progress.state.step;
@@ -104,6 +107,7 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step, uint64_t has_fr
     broker_tell(broker, best, CHANNEL_JOB,
                 &(struct message){MSG_DONATE, .donate = {whole, has_frozen}});
     best->session.replica.donating = true;
+    best->session.replica.donated_to = best->session.replica.trained_to;
     saves_expect_snapshot(best);
     broker->donor.ordered_at_ms = max_u64(broker->now_ms, 1);
     return true;
@@ -199,6 +203,9 @@ void donor_on_snapshot(struct broker *broker, struct worker *worker, const struc
         donor_keep(broker, failure.id.save.state, message->data);
     else
         on_failure(broker, worker, failure.problem);
+    if (broker->donor.copy.shares_count == 1 &&
+        broker->donor.copy.shares[0].buffer == message->data.buffer)
+        broker->donor.copy.trained_to = worker->session.replica.donated_to;
 }
 
 void donor_on_session_close(struct broker *broker, const struct worker *worker)

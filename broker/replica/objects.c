@@ -3,6 +3,7 @@
 #include <utlist.h>
 
 #include "broker/replica/transfer_routing.h"
+#include "broker/transport/hearing.h"
 #include "broker/transport/link.h"
 #include "common/util/xalloc.h"
 

@@ -92,6 +92,7 @@ void replica_give_state(struct broker *broker, struct worker *worker)
     log_copy(broker, worker);
     copy->used_at_ms = broker->now_ms;
     set_version(session, copy->version);
+    session->replica.trained_to = copy->trained_to;
     forget_local_steps(&session->replica);
     session->replica.loading = true;
     fingerprints_on_load(worker);

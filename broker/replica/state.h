@@ -35,11 +35,16 @@ struct replica {
     bool needs_snapshot; /* It has a state, but no result log reaches back to it. */
     bool ready;          /* As in the heartbeat. */
     struct lag_tracker lag_tracker;
+    uint64_t donated_to; /* Its `trained_to` when it was last asked for a snapshot. */
     bool donating;       /* It has been asked for a snapshot for a joiner. */
     uint64_t warm_by_ms; /* The deadline for it to prefault the buffer for such a snapshot. */
     /* With local steps: how far it has gone from `holds`, and a merge that it has not awaited. */
     struct local_progress local;
     struct state_version went_on_from;
+    /* The last of this node's local steps that its optimizer has had, by a count that only rises.
+     */
+    uint64_t trained_to;
+    uint64_t reloaded_for; /* One more than the step at which it last got another's optimizer. */
 };
 
 /* A whole state, as one snapshot or as the shares of a checkpoint. */
@@ -48,6 +53,7 @@ struct state_copy {
     struct span shares[MAX_SHARES]; /* These hold references. */
     uint32_t shares_count;
     uint64_t used_at_ms;
+    uint64_t trained_to; /* As in the replica that it is a copy of, if that is on this node. */
 };
 
 /* A search that asks the peers in turn for one object. */

@@ -3,6 +3,7 @@
 #include <utlist.h>
 
 #include "broker/replica/donor.h"
+#include "broker/transport/hearing.h"
 #include "broker/transport/link.h"
 #include "broker/transport/transfer.h"
 

@@ -6,7 +6,7 @@
 
 void unmerged_begin_round(struct worker *worker, uint32_t plan);
 void unmerged_enter_step(struct worker *worker);
-void unmerged_finish_step(struct worker *worker);
+void unmerged_finish_step(struct worker *worker, uint64_t node_steps);
 
 /* The worker goes on training while its steps so far are merged. */
 void unmerged_go_on(struct worker *worker);
@@ -16,5 +16,9 @@ void unmerged_stop_at(struct worker *worker, uint64_t step);
 
 /* Whether the worker has gone on from this very merge, and so keeps its later steps. */
 bool unmerged_has_gone_on(const struct replica *replica, struct state_version merged);
+
+/* Has a worker that has missed some of the node's steps load another's state, so that they go on
+ * with the same optimizer. Returns true if it is to do so. */
+bool unmerged_reload_if_behind(struct broker *broker, struct worker *worker, uint64_t trained_to);
 
 #endif

@@ -29,6 +29,9 @@ void merge_close_comm(struct broker *broker)
     struct merge *merge = &broker->sync.merge;
     comm_free(merge->comm);
     merge->comm = NULL;
+    /* The merge may have ended on another node, and must not be corrected for twice. */
+    if (merge->stage == MERGE_SUMMING)
+        span_drop(&merge->last_excess);
     span_drop(&merge->excess);
     forget(merge);
 }

@@ -200,7 +200,6 @@ static void deal_slots(struct broker *broker)
 static void assign_step(struct broker *broker, const struct census *census)
 {
     struct round *round = &broker->sync.round;
-    const struct merge *merge = &broker->sync.merge;
     if (broker->sync.comm == NULL || round->members != census->members) {
         deal_slots(broker);
         step_close_comm(broker);
@@ -209,10 +208,6 @@ static void assign_step(struct broker *broker, const struct census *census)
     }
     round->has_open_step = true;
     round->assigned_at_ms = broker->now_ms;
-    uint64_t from = merge->stage == MERGE_IDLE ? broker->head : merge->step;
-    bool ends_round =
-        merges_old_steps(broker) ||
-        (round->step + 1 == round_end(broker->plan, from) && !end_may_overlap(broker, from));
     EACH (worker, broker, workers) {
         struct session *session = &worker->session;
         if (!is_member(broker, worker))
@@ -226,7 +221,6 @@ static void assign_step(struct broker *broker, const struct census *census)
                                              ? nccl_step_choose(broker, round->step)
                                              : 0,
                             .asks = session->sync.round.asks,
-                            .ends_round = ends_round,
                             .ends_job = is_last_round(broker)});
         if (!stop_forbids(session->stop, &session->sync.assigned))
             unmerged_enter_step(worker);
@@ -237,6 +231,7 @@ static void assign_step(struct broker *broker, const struct census *census)
 void round_finish_step(struct broker *broker, struct span data, struct span rows, bool on_gpu)
 {
     struct round *round = &broker->sync.round;
+    round->node_steps++;
     uint64_t took_us = 1000 * (broker->now_ms - round->assigned_at_ms);
     round->step_us = round->step_us == 0 ? took_us : (3 * round->step_us + took_us) / 4;
     EACH (worker, broker, workers) {
@@ -249,7 +244,7 @@ void round_finish_step(struct broker *broker, struct span data, struct span rows
                                 .asks = worker->session.sync.round.asks};
         broker_tell(broker, worker, CHANNEL_JOB,
                     &(struct message){MSG_RESULT, .result = result, .data = data, .rows = rows});
-        unmerged_finish_step(worker);
+        unmerged_finish_step(worker, round->node_steps);
     }
     round->step++;
     round->has_open_step = false;
@@ -347,6 +342,19 @@ static bool may_open_round(const struct broker *broker, const struct census *cen
            !merges_old_steps(broker) && broker->head < plan->stop_at;
 }
 
+static bool reloads_holders(struct broker *broker)
+{
+    uint64_t trained_to = 0;
+    bool reloads = false;
+    EACH (worker, broker, workers)
+        if (is_holder(broker, worker))
+            trained_to = max_u64(trained_to, worker->session.replica.trained_to);
+    EACH (worker, broker, workers)
+        reloads |=
+            is_holder(broker, worker) && unmerged_reload_if_behind(broker, worker, trained_to);
+    return reloads;
+}
+
 /* No merge will have such steps, and the node cannot go on without the holder. */
 static void discard_lost_steps(struct broker *broker)
 {
@@ -422,7 +430,7 @@ void round_advance(struct broker *broker)
     }
     if (census.members == 0 || round->step >= broker->plan->stop_at)
         withdraw_step(broker);
-    if (merge->stage == MERGE_IDLE && may_open_round(broker, &census)) {
+    if (merge->stage == MERGE_IDLE && may_open_round(broker, &census) && !reloads_holders(broker)) {
         open_round(broker);
         census = take_census(broker);
     }

@@ -91,7 +91,8 @@ struct nccl_comm {
 
 struct round {
     struct range slots;
-    uint64_t step; /* The steps whose results the members have been given. */
+    uint64_t step;       /* The steps whose results the members have been given. */
+    uint64_t node_steps; /* All that this node has ever done. */
     bool has_open_step;
     /* Stands for the plan in the steps' messages. It rises when the members change. */
     uint32_t number, members;

@@ -3,6 +3,9 @@
 /* Trying is kept if it is this much faster, and taken as far as it goes at the second gain. */
 #define WORTHWHILE_GAIN 1.25
 #define LARGE_GAIN 2.0
+/* On a long link one connection soon fills TCP's buffers, and new ones are slow to show their
+ * speed. So they are kept unless they do harm. */
+#define BEARABLE_GAIN 0.7
 
 enum {
     WINDOW_TRIPS = 3,
@@ -13,6 +16,7 @@ enum {
     LEAST_STAGE_US = 100000,
     /* Credit comes for whole chunks, so a measure needs this many from each connection. */
     MEASURED_CHUNKS = 6,
+    PAUSE_TRIPS = 2000,
     FIRST_PAUSE_US = 30000000,
     LONGEST_PAUSE_US = 1000000000,
 };
@@ -23,7 +27,6 @@ void capacity_restart(struct capacity *capacity, struct capacity_limits limits)
     capacity->sent = capacity->acknowledged = capacity->timed_end = capacity->chunks_end = 0;
     capacity->connections =
         (uint32_t)max_u64(1, min_u64(capacity->connections, limits.connections));
-    capacity->is_decided &= capacity->connections > 1;
 }
 
 /* Each connection has a chunk to go on with while the credit for its last one is on its way. */
@@ -37,7 +40,7 @@ uint64_t capacity_window(const struct capacity *capacity)
 static void count_busy_time(struct capacity *capacity, uint64_t bytes, uint64_t now_us)
 {
     if (capacity->acknowledged < capacity->chunks_end &&
-        capacity_in_flight(capacity) >= capacity_bulk(capacity)) {
+        capacity_in_flight(capacity) >= capacity->limits.least_window / 2) {
         capacity->busy.us += now_us - capacity->counted_us;
         capacity->busy.bytes += bytes;
     }
@@ -58,38 +61,48 @@ void capacity_on_send(struct capacity *capacity, uint64_t bytes, bool is_chunk, 
     }
 }
 
-static void judge(struct capacity *capacity, double rate)
+static enum trial_stage judge(struct capacity *capacity, double rate, uint64_t round_trip_us)
 {
     uint32_t most = capacity->limits.connections;
     if (capacity->connections == 1) {
         capacity->rate_of_one = rate;
         capacity->connections = (uint32_t)min_u64(TRIED_CONNECTIONS, most);
-    } else if (rate < WORTHWHILE_GAIN * capacity->rate_of_one) {
-        capacity->connections = 1;
-        capacity->pause_us =
-            min_u64(max_u64(FIRST_PAUSE_US, 2 * capacity->pause_us), LONGEST_PAUSE_US);
-    } else {
-        capacity->is_decided = true;
-        if (rate >= LARGE_GAIN * capacity->rate_of_one)
-            capacity->connections = most;
+        return TRIAL_SETTLING;
     }
+    bool is_long = capacity->rate_of_one * (double)round_trip_us >= (double)capacity->limits.chunk;
+    if (rate < (is_long ? BEARABLE_GAIN : WORTHWHILE_GAIN) * capacity->rate_of_one)
+        capacity->connections = 1;
+    if (rate >= LARGE_GAIN * capacity->rate_of_one)
+        capacity->connections = most;
+    /* To go back to one connection costs more than to try several. */
+    uint64_t least_us = FIRST_PAUSE_US + (capacity->connections > 1) * PAUSE_TRIPS * round_trip_us;
+    capacity->pause_us = min_u64(max_u64(least_us, 2 * capacity->pause_us), LONGEST_PAUSE_US);
+    return TRIAL_DECIDED;
+}
+
+static bool stage_is_over(const struct capacity *capacity, uint64_t round_trip_us)
+{
+    struct busy_time busy = capacity->busy;
+    if (capacity->stage == TRIAL_DECIDED)
+        return busy.us >= capacity->pause_us;
+    if (capacity->stage == TRIAL_SETTLING)
+        return busy.us >= max_u64(LEAST_STAGE_US, SETTLING_TRIPS * round_trip_us);
+    return busy.us >= max_u64(LEAST_STAGE_US, MEASURING_TRIPS * round_trip_us) &&
+           busy.bytes >= MEASURED_CHUNKS * capacity->limits.chunk * capacity->connections;
 }
 
 static void advance_trial(struct capacity *capacity, uint64_t round_trip_us)
 {
     struct busy_time busy = capacity->busy;
-    uint64_t trips = capacity->is_measuring ? MEASURING_TRIPS : SETTLING_TRIPS;
-    if (capacity->is_decided || busy.us < max_u64(LEAST_STAGE_US, trips * round_trip_us))
+    if (capacity->limits.connections == 1 || !stage_is_over(capacity, round_trip_us))
         return;
-    if (capacity->is_measuring) {
-        if (busy.bytes < MEASURED_CHUNKS * capacity->limits.chunk * capacity->connections)
-            return;
-        judge(capacity, (double)busy.bytes / (double)busy.us);
-    } else if (capacity->connections == 1 && busy.us < capacity->pause_us) {
-        return;
-    }
-    capacity->is_measuring = !capacity->is_measuring;
     capacity->busy = (struct busy_time){0};
+    if (capacity->stage == TRIAL_DECIDED)
+        capacity->connections = 1;
+    if (capacity->stage == TRIAL_MEASURING)
+        capacity->stage = judge(capacity, (double)busy.bytes / (double)busy.us, round_trip_us);
+    else
+        capacity->stage = capacity->stage == TRIAL_SETTLING ? TRIAL_MEASURING : TRIAL_SETTLING;
 }
 
 void capacity_on_credit(struct capacity *capacity, uint64_t bytes, uint64_t round_trip_us,

@@ -5,7 +5,8 @@
  *
  * One connection may be held back by TCP's buffers, by a cloud's limit on each flow, by loss, or by
  * the core that encrypts it. None of that shows from outside, so a link that is busy with chunks
- * tries more connections, and keeps them if it is then faster. */
+ * tries more connections, and keeps them if it is then faster. A measure can be
+ * wrong and a link can change, so the trial is repeated ever more rarely. */
 #ifndef PACE_BROKER_TRANSPORT_CAPACITY_H
 #define PACE_BROKER_TRANSPORT_CAPACITY_H
 
@@ -17,9 +18,15 @@ struct capacity_limits {
     uint32_t connections;
 };
 
-/* The time in which chunks were in flight, and what was delivered in it. */
+/* The time in which many chunks were in flight, and what was delivered in it. */
 struct busy_time {
     uint64_t us, bytes;
+};
+
+enum trial_stage {
+    TRIAL_SETTLING, /* TCP is being given time to find its speed. */
+    TRIAL_MEASURING,
+    TRIAL_DECIDED,
 };
 
 struct capacity {
@@ -32,8 +39,7 @@ struct capacity {
     uint64_t chunks_end;  /* What `sent` was after the last one. */
     uint64_t counted_us;  /* The busy time is counted up to this moment. */
     struct busy_time busy;
-    bool is_measuring; /* Otherwise TCP is being given time to find its speed. */
-    bool is_decided;
+    enum trial_stage stage;
     uint64_t pause_us;  /* Of busy time, before the next trial. */
     double rate_of_one; /* In bytes a microsecond. */
 };

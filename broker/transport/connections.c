@@ -1,31 +1,26 @@
 #include "broker/transport/connections.h"
 
-enum {
-    /* After a protocol error libzmq stops reconnecting without a word. Only a new socket helps. */
-    REDIAL_MS = 10000,
-    /* For TCP's handshake, ZeroMQ's and CURVE's, and a first message each way. */
-    DIALLING_TRIPS = 6,
-};
+#include "broker/transport/hearing.h"
+
+/* For TCP's handshake, ZeroMQ's and CURVE's, and a first message each way. */
+enum { DIALLING_TRIPS = 6 };
 
 static uint64_t in_flight(const struct link *link, uint32_t index)
 {
     return link->connections[index].sent - link->connections[index].acknowledged;
 }
 
-static bool is_heard(const struct link *link, uint32_t index)
-{
-    return (link->they_hear >> index & 1) != 0;
-}
-
 static bool is_ready(const struct link *link, uint32_t index)
 {
-    return link->connections[index].is_open && is_heard(link, index);
+    return link->connections[index].is_open && link_is_heard_on(link, index);
 }
 
 /* The new connection may never come about, so what the old one had is sent again on the others. */
-static void give_up(struct link *link, uint32_t index)
+static void give_up(struct links *links, struct link *link, uint32_t index)
 {
     struct link_connection *connection = &link->connections[index];
+    if (connection->is_open)
+        outbox_hang_up(links->outbox, link->peer, index);
     link->has_given_up |= in_flight(link, index) > 0;
     capacity_on_loss(&link->capacity, in_flight(link, index));
     connection->acknowledged = connection->sent;
@@ -37,7 +32,7 @@ static void give_up(struct link *link, uint32_t index)
 static void dial(struct links *links, struct link *link, uint32_t index, uint64_t now_ms)
 {
     if (index != MAIN_CONNECTION)
-        give_up(link, index);
+        give_up(links, link, index);
     outbox_connect(links->outbox, link->peer, index, link->address);
     link->connections[index].is_open = true;
     link->connections[index].dialled_at_ms = now_ms;
@@ -47,7 +42,7 @@ static void dial(struct links *links, struct link *link, uint32_t index, uint64_
 void connections_dial(struct links *links, struct link *link, uint64_t now_ms)
 {
     for (uint32_t index = MAIN_CONNECTION + 1; index < LINK_CONNECTIONS; index++)
-        give_up(link, index);
+        give_up(links, link, index);
     link->unheard_since_ms = 0;
     link->dials++;
     dial(links, link, MAIN_CONNECTION, now_ms);
@@ -69,30 +64,6 @@ uint32_t connections_choose(const struct link *link, enum message_type type)
         if (is_ready(link, index) && in_flight(link, index) < in_flight(link, best))
             best = index;
     return best;
-}
-
-uint32_t connections_heard(const struct link *link, uint64_t now_ms)
-{
-    uint32_t hears = 0;
-    for (uint32_t index = 0; index < LINK_CONNECTIONS; index++)
-        hears |= (uint32_t)(now_ms < link->connections[index].heard_until_ms) << index;
-    return hears;
-}
-
-/* Nothing can take the main connection's place, so a link that long lacks it is broken. */
-void connections_on_heard(struct link *link, uint32_t hears, uint64_t now_ms)
-{
-    link->they_hear = hears;
-    if (is_heard(link, MAIN_CONNECTION))
-        link->main_unheard_since_ms = 0;
-    else if (link->main_unheard_since_ms == 0)
-        link->main_unheard_since_ms = now_ms;
-    bool lacks_main =
-        link->main_unheard_since_ms != 0 && now_ms >= link->main_unheard_since_ms + REDIAL_MS;
-    if (hears != 0 && !lacks_main)
-        link->unheard_since_ms = 0;
-    else if (link->unheard_since_ms == 0)
-        link->unheard_since_ms = max_u64(now_ms, SILENCE_MS + 1) - SILENCE_MS;
 }
 
 static bool is_wanted(const struct link *link, uint32_t index)
@@ -119,7 +90,7 @@ static void redial(struct links *links, struct link *link, uint64_t now_ms)
         connections_dial(links, link, now_ms);
     for (uint32_t index = 0; link->they_hear != 0 && index < LINK_CONNECTIONS; index++) {
         const struct link_connection *connection = &link->connections[index];
-        if (connection->is_open && !is_heard(link, index) &&
+        if (connection->is_open && !link_is_heard_on(link, index) &&
             link->heard_at_ms >= connection->dialled_at_ms + dialling_ms(link))
             dial(links, link, index, now_ms);
     }
@@ -132,7 +103,8 @@ uint64_t connections_advance(struct links *links, struct link *link, uint64_t no
         bool wanted = is_wanted(link, index);
         if (wanted && !link->connections[index].is_open && !link_is_in_doubt(link, now_ms))
             dial(links, link, index, now_ms);
-        link->connections[index].is_open &= wanted;
+        if (!wanted && link->connections[index].is_open)
+            give_up(links, link, index);
     }
     if (now_ms < link->ping_at_ms)
         return link->ping_at_ms;

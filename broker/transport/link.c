@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "broker/transport/connections.h"
+#include "broker/transport/hearing.h"
 #include "broker/transport/loss_detection.h"
 #include "common/util/xalloc.h"
 
@@ -17,7 +18,6 @@ enum {
     CHUNKS_IN_WINDOW = 8,
     WINDOW_GROWTH = 24, /* Far links may together have this many times the node's window. */
     MESSAGE_COST = 512, /* Added to each size, so that the window bounds empty messages too. */
-    REPAIR_TRIPS = 3,
 };
 
 void links_clear(struct links *links)
@@ -44,7 +44,8 @@ static void restart(const struct links *links, struct link *link, uint64_t share
     if (!links->relayed) {
         limits.least_window = window / min_u64(sharers, LEAST_WINDOW_PART);
         limits.largest_window = WINDOW_GROWTH * window / sharers;
-        limits.connections = (uint32_t)min_u64(DATA_CONNECTIONS, NODE_CONNECTIONS / sharers);
+        limits.connections =
+            (uint32_t)min_u64(DATA_CONNECTIONS, max_u64(1, NODE_CONNECTIONS / sharers));
     }
     capacity_restart(&link->capacity, limits);
     for (uint32_t index = 0; index < LINK_CONNECTIONS; index++) {
@@ -66,7 +67,8 @@ static struct link *add_link(struct links *links, uint64_t peer, uint64_t sharer
     *link = (struct link){
         .peer = peer,
         .connections[MAIN_CONNECTION] = {.is_open = true, .heard_until_ms = now_ms + SILENCE_MS},
-        .heard_at_ms = now_ms};
+        .heard_at_ms = now_ms,
+        .main_heard_at_ms = now_ms};
     restart(links, link, sharers);
     link->budget = fragment_budget_first(&link->capacity);
     return link;
@@ -128,41 +130,6 @@ bool link_has_room(const struct link *link)
 uint64_t link_trips_ms(const struct link *link, uint32_t trips)
 {
     return trips * link_round_trip_us(&link->round_trip) / 1000;
-}
-
-void link_hear_bytes(struct link *link, uint32_t connection, uint64_t now_ms)
-{
-    link->heard = true;
-    link->heard_at_ms = now_ms;
-    link->connections[connection].heard_until_ms =
-        now_ms + SILENCE_MS + link_trips_ms(link, REPAIR_TRIPS);
-}
-
-void links_hear(const struct links *links, struct link *link, const struct envelope *envelope)
-{
-    link_hear_bytes(link, envelope->connection, now_of(links));
-    if (!link_round_trip_hear(&link->round_trip, envelope, (uint64_t)links->self.at_us))
-        return;
-    link->their_term = envelope->term;
-    link->has_coord = envelope->has_coord;
-    connections_on_heard(link, envelope->hears, now_of(links));
-}
-
-uint64_t link_silent_ms(const struct link *link, uint64_t now_ms)
-{
-    return now_ms - min_u64(now_ms, link->heard_at_ms + link_trips_ms(link, REPAIR_TRIPS));
-}
-
-uint64_t link_broken_ms(const struct link *link, uint64_t now_ms)
-{
-    uint64_t unheard_ms =
-        link->unheard_since_ms == 0 ? 0 : now_ms - min_u64(now_ms, link->unheard_since_ms);
-    return max_u64(link_silent_ms(link, now_ms), unheard_ms);
-}
-
-bool link_is_in_doubt(const struct link *link, uint64_t now_ms)
-{
-    return !link->heard || link_silent_ms(link, now_ms) > 3 * (uint64_t)PING_MS;
 }
 
 static uint64_t cost_of(const struct message *message)
@@ -234,7 +201,7 @@ void links_send_on(struct links *links, struct link *link, uint32_t index, struc
     envelope->losses = link->losses;
     envelope->lag_us = lag_us(link);
     envelope->echo_us = link_round_trip_echo(&link->round_trip, now_us);
-    envelope->hears = connections_heard(link, now_of(links));
+    envelope->hears = link_hears(link, now_of(links));
     envelope->to = links->relayed ? link->peer : 0;
     outbox_send(links->outbox, links->relayed ? TO_RELAY : TO_PEER, link->peer, message);
 }
@@ -306,20 +273,6 @@ uint64_t links_advance(struct links *links, uint64_t now_ms)
             links_send(links, link, &(struct message){.type = MSG_CREDIT});
     }
     return wake_at;
-}
-
-void links_discount_absence(struct links *links, uint64_t absence_ms)
-{
-    EACH (link, links, items) {
-        link->heard_at_ms += absence_ms;
-        if (link->unheard_since_ms != 0)
-            link->unheard_since_ms += absence_ms;
-        if (link->main_unheard_since_ms != 0)
-            link->main_unheard_since_ms += absence_ms;
-        for (uint32_t index = 0; index < LINK_CONNECTIONS; index++)
-            if (link->connections[index].heard_until_ms != 0)
-                link->connections[index].heard_until_ms += absence_ms;
-    }
 }
 
 void links_set_time(struct links *links, uint64_t now_us)

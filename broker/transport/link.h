@@ -6,8 +6,7 @@
  *
  * Loss. The same counts show a lost message; see loss_detection.h.
  *
- * Liveness. An idle link still carries a message now and then, so silence means that it is broken.
- * On a slow link one message can take many seconds, so any byte of it counts as a sign of life.
+ * Liveness. See hearing.h.
  *
  * Delay. An envelope also has its sender's clock, `at_us`, and `lag_us`: the recent mean of arrival
  * time minus `at_us` in the other direction. In the sum of the two lags, the clocks' offset
@@ -20,6 +19,9 @@
 #include "common/proto/outbox.h"
 
 enum { PING_MS = 300 };
+
+/* A node's links share this many connections for data, but each has its main one. */
+enum { NODE_CONNECTIONS = 16 };
 
 /* "Recent" figures count from the older of two marks, which move on every few seconds. */
 enum { OLDER, NEWER, RECENT_MARKS };
@@ -57,7 +59,8 @@ struct link {
     uint64_t unheard_since_ms, main_unheard_since_ms;
     uint64_t needed_at_ms; /* When a transfer last used this link, if it is relayed. */
     bool heard;            /* If false, `heard_at_ms` is when the link was made. */
-    uint64_t ping_at_ms, heard_at_ms;
+    uint64_t ping_at_ms, heard_at_ms, main_heard_at_ms;
+    uint64_t main_lapses_ms; /* Its recent silences, less the time that it has worked since. */
     uint32_t dials;
     const char *address; /* Borrowed from the plan. */
     struct arrivals since[RECENT_MARKS];
@@ -89,9 +92,6 @@ void links_set_job(struct links *links, uint64_t job_id);
 void links_set_coord(struct links *links, uint64_t term, bool has_coord);
 void links_set_time(struct links *links, uint64_t now_us);
 
-/* This process was frozen for that long, which must not count as the peers' silence. */
-void links_discount_absence(struct links *links, uint64_t absence_ms);
-
 /* Connects to the plan's nodes and to no others, and restarts every count. Borrows the plan. From
  * now on the caller must drop messages of older plans, which count as lost. */
 void links_follow(struct links *links, const struct plan *plan, uint64_t now_ms);
@@ -109,19 +109,6 @@ bool link_has_room(const struct link *link);
 
 /* So many round trips, for a time-out. */
 uint64_t link_trips_ms(const struct link *link, uint32_t trips);
-
-/* These record a sign of life: a message, or bytes that are not yet a whole one. */
-void links_hear(const struct links *links, struct link *link, const struct envelope *envelope);
-void link_hear_bytes(struct link *link, uint32_t connection, uint64_t now_ms);
-
-/* Returns for how long the peer has been silent, beyond what TCP may need to repair a loss. */
-uint64_t link_silent_ms(const struct link *link, uint64_t now_ms);
-
-/* The same, in the worse of the two directions. */
-uint64_t link_broken_ms(const struct link *link, uint64_t now_ms);
-
-/* Whether the peer has yet to speak, or has been silent for longer than on a healthy link. */
-bool link_is_in_doubt(const struct link *link, uint64_t now_ms);
 
 /* Fills in the envelope and sends. The caller checks for room first if the message has data. */
 void links_send(struct links *links, struct link *link, struct message *message);

@@ -2,6 +2,7 @@
 
 #include <utlist.h>
 
+#include "broker/transport/hearing.h"
 #include "broker/transport/link.h"
 #include "broker/transport/reassembly.h"
 #include "common/mem/hugepages.h"

@@ -233,6 +233,12 @@ struct net_socket *net_dial(struct net *net, struct dial_options options, struct
         struct routing_id routing = routing_id(options.id);
         zmq_setsockopt(socket->handle, ZMQ_ROUTING_ID, &routing, sizeof routing);
     }
+    /* libzmq takes the least loaded thread, but counts a new connection only after a while. */
+    if (options.turn != 0) {
+        uint32_t threads = (uint32_t)zmq_ctx_get(net->bulk_context, ZMQ_IO_THREADS);
+        uint64_t affinity = UINT64_C(1) << options.turn % threads;
+        zmq_setsockopt(socket->handle, ZMQ_AFFINITY, &affinity, sizeof affinity);
+    }
     if (options.relays)
         set(socket->handle, ZMQ_SNDHWM, BULK_SEND_QUEUE);
     if (options.token != 0)

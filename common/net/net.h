@@ -41,6 +41,7 @@ struct dial_options {
     const struct address *address;
     uint64_t id;    /* How a control listener knows this caller. */
     uint64_t token; /* The bulk listener's token, or 0. */
+    uint32_t turn;  /* If not 0, bulk sockets with consecutive ones get different I/O threads. */
     bool watched;   /* For net_await_handshake(). */
     bool relays;    /* It carries transfers through a control listener; see common/proto/relay.h. */
 };

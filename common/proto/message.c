@@ -18,6 +18,7 @@ struct preamble {
 SCHEMA(preamble, PLAIN(version), PLAIN(type));
 #undef SELF
 #define SELF struct envelope
+_Static_assert(DATA_CONNECTIONS == 8, "the schema lists each of `seen`");
 SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(connection), PLAIN(sent),
        PLAIN(seen[0]), PLAIN(seen[1]), PLAIN(seen[2]), PLAIN(seen[3]), PLAIN(seen[4]),
        PLAIN(seen[5]), PLAIN(seen[6]), PLAIN(seen[7]), PLAIN(losses), PLAIN(at_us), PLAIN(lag_us),
@@ -38,7 +39,7 @@ SCHEMA(acceptance, HEX(digest), HEX(coordinator));
 SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(exact),
        PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(nccl_comm), PLAIN(early_size),
        PLAIN(donates), PLAIN(accepts_changes), STRUCT(passes, passes), PLAIN(thawed),
-       PLAIN(save_is_near), PLAIN(nccl_bf16), PLAIN(asks), PLAIN(ends_round), PLAIN(ends_job));
+       PLAIN(save_is_near), PLAIN(nccl_bf16), PLAIN(asks), PLAIN(ends_job));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at), PLAIN(final));

@@ -19,10 +19,12 @@ enum { WIRE_VERSION = 6 };
 #define MAX_MESSAGE (16 * MIB)
 
 /* A link between brokers has up to so many connections; see broker/transport/connections.h. */
-enum { MAIN_CONNECTION, DATA_CONNECTIONS = 8, CREDIT_CONNECTION = 8, LINK_CONNECTIONS };
-
-/* A node's links share this many for data, but each has its main one. */
-enum { NODE_CONNECTIONS = 16 };
+enum {
+    MAIN_CONNECTION,
+    DATA_CONNECTIONS = 8,
+    CREDIT_CONNECTION = DATA_CONNECTIONS,
+    LINK_CONNECTIONS
+};
 
 struct envelope {
     uint64_t job_id; /* Messages of another job are refused. */
@@ -114,9 +116,8 @@ struct assign {
     bool save_is_near; /* The worker will soon be asked for its share. */
     bool nccl_bf16;    /* A REDUCE may be `as_bf16`, which takes memory. */
     /* These are for a local step. */
-    uint32_t asks;   /* See struct ask_merge. */
-    bool ends_round; /* No step follows until the merge is done. */
-    bool ends_job;   /* The step is a round of its own, as the job's last must be. */
+    uint32_t asks; /* See struct ask_merge. */
+    bool ends_job; /* The step is a round of its own, as the job's last must be. */
 };
 
 struct stop {

@@ -51,6 +51,13 @@ void outbox_connect(struct outbox *outbox, uint64_t peer, uint32_t connection, c
         action->connection = connection;
 }
 
+void outbox_hang_up(struct outbox *outbox, uint64_t peer, uint32_t connection)
+{
+    struct action *action = add_text(outbox, DO_HANG_UP, peer, NULL);
+    if (action != NULL)
+        action->connection = connection;
+}
+
 struct action *outbox_take(struct outbox *outbox)
 {
     struct action *action = outbox->actions;

@@ -19,6 +19,7 @@ enum action_kind {
     /* For these, `bytes` is text. */
     DO_CONNECT,    /* To the target peer, at this address, in place of the older connection. */
     DO_DISCONNECT, /* From the target peer, dropping what is queued. */
+    DO_HANG_UP,    /* The same, for one of its connections. */
     DO_REDIAL,     /* Make a new connection to the coordinator. */
     DO_START_WORKER,
     DO_TERMINATE_WORKER,
@@ -55,6 +56,7 @@ void outbox_send(struct outbox *outbox, enum action_kind kind, uint64_t target,
 void outbox_do(struct outbox *outbox, enum action_kind kind, uint64_t target, const char *text);
 
 void outbox_connect(struct outbox *outbox, uint64_t peer, uint32_t connection, const char *address);
+void outbox_hang_up(struct outbox *outbox, uint64_t peer, uint32_t connection);
 
 /* The oldest action, which the caller frees, or NULL. */
 struct action *outbox_take(struct outbox *outbox);

@@ -13,6 +13,7 @@ enum merge_header {
     MERGE_FROM,     /* The step of the last merge. */
     MERGE_TO,       /* The step that the node has reached. */
     MERGE_OVERLAPS, /* 1 if the node goes on training meanwhile. */
+    MERGE_EDITED,   /* 1 if the program has changed weights other than by training. */
     /* The plan's settings, so that a worker which replays the merge needs no plan. The last two are
      * the bits of doubles. */
     MERGE_LARGEST_PASS,

@@ -12,7 +12,7 @@ SAMPLES, FEATURES, STEPS_PER_EPOCH = 203, 6, 26
 PLAIN = ["--outer-lr", 1, "--outer-momentum", 0]
 LONG = {"epochs": 40}
 
-Logged = namedtuple("Logged", "merged weights samples")
+Logged = namedtuple("Logged", "number merged weights samples")
 
 
 def run(lab, steps, *flags, **settings):
@@ -34,9 +34,9 @@ def finish(lab, *processes):
 def read_log(lab, worker):
     steps = []
     for line in (lab.folder / f"log-{worker}").read_text().split("\n")[:-1]:
-        _, merged, *words = line.split()
+        number, merged, *words = line.split()
         samples = [int(each) for word in words[FEATURES:] for each in word.split(",")]
-        steps.append(Logged(merged == "1", np.array(words[:FEATURES], float), samples))
+        steps.append(Logged(int(number), merged == "1", np.array(words[:FEATURES], float), samples))
     return steps
 
 
@@ -71,7 +71,7 @@ def reference(logs, steps, lr, mu):
     for done, logged in enumerate(zip(*logs, strict=True), 1):
         for node, each in zip(nodes, logged, strict=True):
             node.take_step(each)
-        if done % steps != 0 and not any(each.merged for each in logged):
+        if not logged[0].merged and done != len(logs[0]) - 1:
             continue
         for node in nodes:
             node.correct()
@@ -80,10 +80,8 @@ def reference(logs, steps, lr, mu):
         fraction, last = (done - last) / steps, done
         shared = shared + lr * (change + mu * (change + fraction * mu * momentum))
         momentum = (1 - fraction * (1 - mu)) * momentum + change
-        for node, each in zip(nodes, logged, strict=True):
+        for node in nodes:
             node.correction, node.samples = shared - node.weights, 0
-            if each.merged:
-                node.correct()
     return shared
 
 
@@ -111,8 +109,11 @@ def test_the_weights_are_those_of_a_reference(lab, steps):
     final = finish(lab, run(lab, steps, *flags, nodes=3, momentum=1))
     logs = [read_log(lab, f"n{number}.0") for number in range(3)]
     np.testing.assert_allclose(final["weights"], reference(logs, steps, 0.7, 0.6), rtol=1e-6)
-    assert all(log[STEPS_PER_EPOCH - 1].merged for log in logs), "an epoch's end merges first"
-    overlaps = any(not log[n - 1].merged for log in logs for n in range(steps, 100, steps))
+    ends = [n % steps == 0 or n % STEPS_PER_EPOCH == 0 for n in range(1, len(logs[0]) + 1)]
+    assert all([each.merged for each in log] == ends for log in logs)
+    starts = [{tuple(log[n].weights) for log in logs} for n in range(100)]
+    assert len(starts[STEPS_PER_EPOCH]) == 1, "an epoch's end waits for its merge"
+    overlaps = any(len(each) > 1 for each in starts[::steps])
     assert overlaps == (steps >= 4)
 
 
@@ -163,13 +164,20 @@ def test_each_sample_counts_once_through_kills(lab, victim):
 
 def test_the_others_go_on_without_a_frozen_worker(lab):
     lab.slow_down()
-    process = run(lab, 10, nodes=2, workers=2, hold="n1.0:15", PACELINE_PATIENCE=1, **LONG)
+    process = run(
+        lab, 10, nodes=2, workers=2, hold="n1.0:15", PACELINE_PATIENCE=1, momentum=1, **LONG
+    )
     lab.wait_held("n1.0")
     lab.wait_event("worker_benched")
     lab.wait_status(lambda s: s["step"] >= 40, "steps without it")
     lab.release()
     lab.wait_training(4)
     finish(lab, process)
+    late, sibling = (read_log(lab, name) for name in ("n1.0", "n1.1"))
+    together = {each.number: each.weights for each in sibling if each.samples}
+    shared = [e for e in late if e.samples and e.number > 40 and e.number in together]
+    assert len(shared) > 100
+    assert all((each.weights == together[each.number]).all() for each in shared), "one optimizer"
 
 
 def test_nodes_come_are_cut_off_and_leave(lab, network):
@@ -257,7 +265,7 @@ def test_a_signal_in_a_round_loses_no_step(lab):
 
 @pytest.mark.parametrize(
     ("settings", "complaint"),
-    [({"unbound": 1}, "call pace_parameter_set()"), ({"shards": 4}, "leave it out for a stream")],
+    [({"unbound": 1}, "call pace_parameter_set()"), ({"stream": 1}, "or a ShardedStream")],
 )
 def test_a_program_that_cannot_merge_is_told_why(lab, settings, complaint):
     assert complaint in run(lab, 10, **settings).wait(1).err

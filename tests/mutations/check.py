@@ -21,7 +21,7 @@ from typing import NamedTuple
 from mutants import BY_SCENARIO, BY_SEEDS
 
 ROOT = Path(__file__).resolve().parents[2]
-SEEDS, FIRST_ASYNC_SEED = 3000, 1_000_001
+SEEDS, FIRST_SEEDS = 3000, {"A": 1_000_001, "L": 2_000_001}
 SCENARIO_SEEDS = 5
 
 
@@ -35,8 +35,7 @@ class Mutant(NamedTuple):
 
 def list_mutants():
     for title, edits in BY_SEEDS.items():
-        first = FIRST_ASYNC_SEED if title.startswith("A") else 1
-        yield Mutant(title[0], f"rule {title}", edits, [first, SEEDS], 1800)
+        yield Mutant(title[0], f"rule {title}", edits, [FIRST_SEEDS.get(title[0], 1), SEEDS], 1800)
     for scenario, mutants in BY_SCENARIO.items():
         for title, edits in mutants.items():
             yield Mutant(scenario, f"{scenario}: {title}", edits, [scenario, 1, SCENARIO_SEEDS], 20)

@@ -1,7 +1,7 @@
 """What the mutation check takes out of the protocol. Each edit is (file, old, new)."""
 
 # The rules are numbered as in docs/architecture.md. D is for early sends, G for GPUs, A for async,
-# F for frozen tensors, and S for sharded streams.
+# F for frozen tensors, L for local steps, and S for sharded streams.
 BY_SEEDS = {
     "1: keep results that are not valid, and apply them whatever their parent": [
         ("broker/replica/replica.c", "result_log_purge(&broker->result_log, lineage);", ""),
@@ -10,6 +10,25 @@ BY_SEEDS = {
             "!versions_equal(next->result.parent, session->replica.holds) ||",
             "",
         ),
+    ],
+    "L: forget the passes that a merge lacks": [
+        ("worker/state/owed.c", "step < (uint64_t)header[MERGE_TO]; step++", "false;"),
+    ],
+    "L: take an owed pass for done though its node was late": [
+        (
+            "worker/state/owed.c",
+            "due_in(owed, round, i) >= steps_done(header, owed_slot(spec, i))",
+            "due_in(owed, round, i) == NEVER",
+        ),
+    ],
+    "L: leave owed passes out of the last step": [
+        ("worker/state/owed.c", "if (round.is_last)", "if (false)"),
+    ],
+    "L: do owed passes while a merge may still overlap": [
+        ("worker/state/owed.c", "header[MERGE_OVERLAPS] > 0;", "false;"),
+    ],
+    "L: begin a stream's last step without a merge": [
+        ("worker/loop/loop_local.c", "&& !assign->ends_job", "&& false"),
     ],
     "S: begin a step past the end of a sharded stream": [
         (
@@ -791,6 +810,11 @@ BY_SCENARIO = {
                 "link->has_given_up |= in_flight(link, index) > 0;",
                 "",
             ),
+        ],
+    },
+    "large-packets-are-dropped": {
+        "take a link for alive while credit comes": [
+            ("broker/transport/hearing.c", "link->main_lapses_ms + lapse_ms));", "0));"),
         ],
     },
     "main-connection-dies": {

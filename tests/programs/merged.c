@@ -143,10 +143,8 @@ int main(void)
     options.batch_size = 8;
     options.merge_slots = true;
     options.epochs = setting("EPOCHS", 4);
-    if (setting("SHARDS", 0) > 0) {
-        options.samples = 0;
-        options.shards = setting("SHARDS", 0);
-    }
+    if (setting("STREAM", 0) > 0)
+        options = (pace_options){sizeof options, .stream = true};
     ballast_size = setting("BALLAST", BLOCK);
     ballast = calloc(ballast_size, sizeof *ballast);
     ballast_gradient = calloc(ballast_size, sizeof *ballast_gradient);

@@ -316,6 +316,7 @@ static void perform(struct sim *sim, struct sim_node *node, const struct action 
     case TO_RELAY:
     case DO_CONNECT:
     case DO_DISCONNECT:
+    case DO_HANG_UP:
         network_from_node(sim, node, action);
         break;
     case TO_SERVICE:

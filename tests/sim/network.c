@@ -120,6 +120,8 @@ static void transmit(struct sim *sim, struct ends ends, const struct action *act
 {
     struct chance *chance = &sim->chance;
     uint32_t trouble = sim->now_ms < sim->calm_at_ms ? sim->loss_percent : 0;
+    if (sim->drops_chunks && action->kind == TO_PEER && action->data.size > 0)
+        connection_of(sim, ends, action)->is_dead = true;
     if (is_cut(sim, ends, action->kind == TO_PEER) || connection_of(sim, ends, action)->is_dead ||
         chance_percent(chance, trouble) ||
         (action->kind == TO_RELAY &&
@@ -156,9 +158,9 @@ void network_from_node(struct sim *sim, struct sim_node *node, const struct acti
 {
     struct sim_node *to = action->kind == TO_COORD ? NULL : network_node(sim, action->target);
     struct ends ends = {node, to, node->coord};
-    if (action->kind == DO_CONNECT || action->kind == DO_DISCONNECT) {
+    if (action->kind == DO_CONNECT || action->kind == DO_DISCONNECT || action->kind == DO_HANG_UP) {
         struct connection *first = connection_of(sim, ends, action);
-        for (uint32_t i = 0; i < (action->kind == DO_CONNECT ? 1 : LINK_CONNECTIONS); i++)
+        for (uint32_t i = 0; i < (action->kind == DO_DISCONNECT ? LINK_CONNECTIONS : 1); i++)
             first[i] = (struct connection){
                 .number = first[i].number + 1,
                 .is_dead = (sim->refused_connections >> (action->connection + i) & 1) != 0};

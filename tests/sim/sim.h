@@ -288,6 +288,7 @@ struct sim {
     uint32_t loss_percent;
     uint64_t bytes_per_second, latency_ms; /* Of each node's link. 0 for no limit. */
     bool limits_each_flow;                 /* That rate is each connection's. */
+    bool drops_chunks; /* As where packets are too large for the path. TCP then sticks. */
     uint32_t refused_connections; /* A bit for each of a link's that can no longer be made. */
     uint64_t window;
     struct sim_ticket *tickets;

@@ -329,7 +329,7 @@ static void on_result(struct sim *sim, struct sim_worker *worker)
     }
     maybe_stop(sim, worker);
     bool maps = sim->map_every > 0 && loop_step(loop) % sim->map_every == 0;
-    if (sim->spec.local_steps > 0 && (maps || (sim->seed % 2 == 0 && loop_step_is_merged(loop))))
+    if (sim->spec.local_steps > 0 && (maps || (sim->seed % 4 == 0 && loop_step_is_merged(loop))))
         worker->sequel = maps ? THEN_MAP : THEN_GO_ON;
     else if (maps)
         sharing_begin(sim, worker);

@@ -22,7 +22,7 @@ SAME(PACE_DATA, TOPIC_DATA);
 ENDS_WITH(pace_options, first_step);
 ENDS_WITH(pace_first_start, reserved);
 ENDS_WITH(pace_entry, reserved);
-ENDS_WITH(pace_step, reserved);
+ENDS_WITH(pace_step, oldest_epoch);
 ENDS_WITH(pace_batch, step);
 ENDS_WITH(pace_table, count);
 ENDS_WITH(pace_position, seen);

@@ -32,6 +32,14 @@ pace_status pace_merge(pace_job *job)
     return status == PACE_OK ? job_send(job, true) : status;
 }
 
+pace_status pace_job_note_edit(pace_job *job)
+{
+    pace_status status = job_check(job);
+    if (status == PACE_OK)
+        job->loop.local.edited_in = job->loop.local.step + 1;
+    return status;
+}
+
 pace_status job_merge_to_leave(pace_job *job, bool applied)
 {
     struct loop *loop = &job->loop;

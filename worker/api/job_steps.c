@@ -5,6 +5,7 @@
 #include "common/tensor/sampler.h"
 #include "worker/api/job.h"
 #include "worker/api/sigterm.h"
+#include "worker/loop/local.h"
 #include "worker/loop/sharded.h"
 
 enum {
@@ -72,7 +73,11 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
         job->trim_at_ms = clock_now_ms() + TRIM_MS;
     }
     uint64_t number = loop_step(&job->loop);
+    const struct owed *owed = &job->loop.owed;
     struct epoch_step place;
+    struct epoch_step oldest;
+    sharded_place_step(&job->loop, owed->passes_count > 0 ? owed->passes[0].batch : number,
+                       &oldest);
     sharded_place_step(&job->loop, number, &place);
     pace_step out = {.number = number,
                      .epoch = place.epoch,
@@ -81,7 +86,9 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
                      .ends_epoch = place.ends_epoch,
                      .replaying = job->loop.replaying,
                      .accepts_changes = job->loop.assign.accepts_changes,
-                     .merged = loop_step_is_merged(&job->loop)};
+                     .merged = loop_step_is_merged(&job->loop),
+                     .has_owed = range_length(owed_due(owed, loop_round(&job->loop), number)) > 0,
+                     .oldest_epoch = job->spec.async ? 0 : oldest.epoch};
     return job_give_struct(job, &out, sizeof out, step);
 }
 

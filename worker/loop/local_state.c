@@ -39,7 +39,7 @@ static bool add_entries(struct loop *loop, struct state *state, bool with_shared
 bool local_put_in(struct loop *loop, struct state *state)
 {
     return add_entries(loop, state,
-                       loop->local.has_shared && !outer_is_adopted(&loop->local.outer));
+                       loop->local.has_shared && outer_differs(&loop->local.outer, false));
 }
 
 bool local_describe_shared(struct loop *loop, struct state *state)

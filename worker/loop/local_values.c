@@ -34,6 +34,7 @@ static void write_header(const struct loop *loop, const struct merge_order *orde
     const uint64_t header[] = {[MERGE_FROM] = from,
                                [MERGE_TO] = loop->local.done,
                                [MERGE_OVERLAPS] = order->overlaps,
+                               [MERGE_EDITED] = loop->local.edited_in > from,
                                [MERGE_LARGEST_PASS] = order->passes.largest,
                                [MERGE_FIXED_PASSES] = order->passes.fixed};
     memcpy(header_word(outer, out, 0), header, sizeof header);
@@ -109,15 +110,17 @@ bool local_apply_merge(struct loop *loop, const struct message *result)
     bool ok = header != NULL && owed_update(&loop->owed, loop_round(loop),
                                             memcpy(header, header_word(outer, merge, 0), size),
                                             &loop->pending_batches);
+    bool is_edited = ok && header[MERGE_EDITED] > 0;
     free(header);
     uint64_t steps = result->result.version.step - result->result.parent.step;
     outer_apply(outer, span_bytes(merge),
-                (struct outer_step){
-                    {real_at(header_word(outer, merge, MERGE_OUTER_LR)),
-                     real_at(header_word(outer, merge, MERGE_OUTER_MOMENTUM))},
-                    real_at(footer_word(outer, merge, FOOTER_WEIGHT)),
-                    (double)min_u64(steps, loop->spec->local_steps) / loop->spec->local_steps,
-                    real_at(footer_word(outer, merge, index_of_nodes(outer))) == 1});
+                (struct outer_step){{real_at(header_word(outer, merge, MERGE_OUTER_LR)),
+                                     real_at(header_word(outer, merge, MERGE_OUTER_MOMENTUM))},
+                                    real_at(footer_word(outer, merge, FOOTER_WEIGHT)),
+                                    (double)min_u64(steps, loop->spec->local_steps) /
+                                        loop->spec->local_steps,
+                                    real_at(footer_word(outer, merge, index_of_nodes(outer))) == 1,
+                                    is_edited});
     return ok || FAIL(&loop->error, "out of memory while listing the passes that a merge lacks");
 }
 
@@ -128,6 +131,11 @@ bool loop_use_values(struct loop *loop)
     case VALUES_ADOPTED:
         outer_adopt(&local->outer);
         local->has_shared = true;
+        return true;
+    case VALUES_COMPARED:
+        if (!loop->progress.is_unmerged && outer_differs(&local->outer, true))
+            local->edited_in = local->done + 1;
+        local->may_be_edited = false;
         return true;
     case VALUES_MERGED:
         return obey_merge_order(loop);

@@ -410,7 +410,7 @@ bool loop_add(struct loop *loop, uint32_t segment, const void *data)
     if (sender->number == 0 || sender->bytes < loop->assign.early_size || !loop_deliver(loop))
         return false;
     open->early_send = sender->number;
-    struct contribute of = {loop->progress.state, loop->assign.plan, open->slots,
+    struct contribute of = {loop->assign.state, loop->assign.plan, open->slots,
                             .early_send = open->early_send};
     loop_tell(loop, (struct message){MSG_EARLY_SEND,
                                      .early_send = {of, sender->ranges, sender->ranges_count},

@@ -86,7 +86,13 @@ struct loop_async {
 };
 
 /* What LOOP_VALUES is for. The last two write the values. */
-enum use_of_values { VALUES_ADOPTED, VALUES_MERGED, VALUES_CORRECTED, VALUES_REPLACED };
+enum use_of_values {
+    VALUES_ADOPTED,
+    VALUES_COMPARED,
+    VALUES_MERGED,
+    VALUES_CORRECTED,
+    VALUES_REPLACED
+};
 
 /* The weighted loss and the weight of the node's steps since the last merge. */
 struct round_sums {
@@ -110,6 +116,10 @@ struct loop_local {
     /* Where the worker has gone on from a merge, or 0. */
     uint64_t kept_at;
     struct round_sums kept_sums;
+    /* The program has run since it got the shared values, and the step in which it last edited the
+     * weights, counted from 1. */
+    bool may_be_edited;
+    uint64_t edited_in;
     bool owes_correction; /* That merge has been applied, but not yet to the program's values. */
 };
 

@@ -29,6 +29,8 @@ void local_restart(struct loop *loop, uint64_t step)
 {
     forget_round(&loop->local);
     loop->local.step = loop->local.done = step;
+    loop->local.may_be_edited = loop->local.has_shared;
+    loop->local.edited_in = 0;
     loop->progress.ahead = 0;
     loop->progress.is_unmerged = false;
 }
@@ -208,6 +210,8 @@ static enum loop_action next_step(struct loop *loop)
             return action;
         if (loop->local.merge != NULL)
             return skip_step(loop);
+        if (loop->local.may_be_edited)
+            return use_values(loop, VALUES_COMPARED);
         const struct message *message = next_command(loop);
         if (message == NULL)
             return LOOP_WAIT;
@@ -278,7 +282,8 @@ static enum loop_action next_slot(struct loop *loop)
 /* A map's key has the state that the step leads to. */
 static enum loop_action end_merging(struct loop *loop)
 {
-    const struct loop_local *local = &loop->local;
+    struct loop_local *local = &loop->local;
+    local->may_be_edited = local->has_shared;
     loop->arriving = local->merge == NULL
                          ? loop->progress.state
                          : (struct state_version){local->done, local->merge->result.version.plan};
@@ -327,17 +332,15 @@ void loop_step_out(struct loop *loop, bool applied)
     ask(loop);
 }
 
+/* Other merges are not known beforehand, and a program must see the same on every node. */
 bool loop_step_is_merged(struct loop *loop)
 {
-    const struct loop_local *local = &loop->local;
+    uint64_t step = loop_step(loop);
     struct epoch_step place;
     if (loop->spec->local_steps == 0)
         return !loop->spec->async;
-    if (local->merge != NULL)
-        return local->step + 1 == local->merge->result.version.step;
-    return loop->assign.ends_round ||
-           (sharded_place_step(loop, local->step, &place) && place.ends_epoch) ||
-           (local->done > local->step && !loop->progress.is_unmerged);
+    return (step + 1) % loop->spec->local_steps == 0 || sharded_is_last_step(loop, step) ||
+           (sharded_place_step(loop, step, &place) && place.ends_epoch);
 }
 
 const struct loop_mode loop_local_mode = {

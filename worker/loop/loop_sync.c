@@ -14,7 +14,6 @@ void loop_preview_assignment(struct loop *loop, const struct assign *assign)
     loop->assign.donates = assign->donates;
     loop->assign.save_is_near = assign->save_is_near;
     loop->assign.accepts_changes = assign->accepts_changes;
-    loop->assign.ends_round = assign->ends_round;
 }
 
 /* A worker that was held up may have slots in a step that the others have since completed. */

@@ -93,14 +93,16 @@ void outer_adopt(struct outer *outer)
     read_values(outer, outer->shared);
 }
 
-bool outer_is_adopted(const struct outer *outer)
+bool outer_differs(const struct outer *outer, bool only_weights)
 {
     EACH_PIECE (piece, outer) {
+        if (only_weights && piece.role != ROLE_GRADIENT)
+            continue;
         parameters_read(outer->parameters, piece.segment, outer->scratch);
         if (memcmp(outer->scratch, outer->shared + piece.offset, piece.size) != 0)
-            return false;
+            return true;
     }
-    return true;
+    return false;
 }
 
 void outer_write(const struct outer *outer)
@@ -155,10 +157,11 @@ static void update_weights(const struct piece *piece, uint8_t *shared, const uin
                            float *momentum, struct outer_step step)
 {
     double mu = step.settings.momentum;
-    double decay = 1 - step.fraction * (1 - mu);
-    double of_change = step.is_alone ? 1 : step.settings.lr * (1 + mu);
-    double of_momentum = step.is_alone ? 0 : step.settings.lr * step.fraction * mu * mu;
-    double taken = step.is_alone ? 0 : 1;
+    bool is_plain = step.is_alone || step.is_edited;
+    double decay = step.is_edited ? 0 : 1 - step.fraction * (1 - mu);
+    double of_change = is_plain ? 1 : step.settings.lr * (1 + mu);
+    double of_momentum = is_plain ? 0 : step.settings.lr * step.fraction * mu * mu;
+    double taken = is_plain ? 0 : 1;
     for (uint64_t i = 0; i < piece->count; i++) {
         double change = get(piece, sum, i) / step.weight;
         set(piece, shared, i,

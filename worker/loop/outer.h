@@ -26,7 +26,7 @@ void outer_clear(struct outer *outer);
 
 /* Takes the program's values as the shared ones. */
 void outer_adopt(struct outer *outer);
-bool outer_is_adopted(const struct outer *outer);
+bool outer_differs(const struct outer *outer, bool only_weights);
 
 /* Gives the program the shared values. */
 void outer_write(const struct outer *outer);
@@ -45,6 +45,8 @@ struct outer_step {
     double weight;
     double fraction; /* Of a whole round. */
     bool is_alone;   /* The merge has one node, whose values are then taken as they are. */
+    /* Momentum would overshoot an edit, as by pruning. So it is dropped, and the mean is taken. */
+    bool is_edited;
 };
 
 /* Applies a merge to the shared values. */

@@ -5,13 +5,15 @@
 #include "common/tensor/merge.h"
 #include "common/tensor/sampler.h"
 
-/* Counts from the round's first step. The passes are spread over the steps of a whole round, and
- * those that a shorter one does not reach stay owed. The job's last step has all that are left. */
+/* Counts from the round's first step. The passes are spread over the steps of a whole round or
+ * epoch, and those that a shorter one does not reach stay owed. The job's last step has all that
+ * are left. */
 static uint64_t due_in(const struct owed *owed, struct owing_round round, uint32_t index)
 {
     uint64_t steps = max_u64(round.spec->local_steps, 1);
     uint64_t delay = owed->is_delayed ? merge_overlap_steps(round.spec->local_steps) : 0;
-    uint64_t due = delay + index * (steps - delay) / owed->passes_count;
+    uint64_t span = delay > 0 ? steps - delay : min_u64(steps, spec_steps_per_epoch(round.spec));
+    uint64_t due = delay + index * span / owed->passes_count;
     if (round.is_last)
         return 0;
     return due < steps - round.from % steps ? due : NEVER;

@@ -6,7 +6,7 @@ import copy
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,6 +63,8 @@ class Parts:
     """They have values from the framework's own checkpoint, which a later worker may not read."""
     counters: Stateful | None = None
     """A list of numbers that the records of passes add to."""
+    flags: Sequence[str] = ("should_stop",)
+    """The names of what hooks may ask for."""
 
 
 class Record(NamedTuple):
@@ -126,9 +128,12 @@ class Training(Job):
         )
         self._loop.may_act_before_inner_loop = lambda: False
         self._step: Step | None = None
-        self._wants_stop = False
-        if self._engine.waiter.merged is not None and parts.counters is not None:
-            self._engine.waiter.merged.add_counters("(counters)", parts.counters)
+        self.deferred: set[str] = set()
+        """With local steps, the flags that hooks have raised since the workers last agreed."""
+        if (merged := self._engine.waiter.merged) is not None:
+            merged.add_flags("(flags)", self.deferred, parts.flags)
+            if parts.counters is not None:
+                merged.add_counters("(counters)", parts.counters)
         sharing.begin(self._engine, self._seed)
 
     def _find_metrics(self) -> dict[str, Any]:
@@ -243,18 +248,21 @@ class Training(Job):
         with sharing.alone():
             yield
 
-    def may_agree(self, wants_stop: bool) -> tuple[bool, bool]:
-        """Says whether the workers compare their decisions now, and whether this one is to stop.
-        With local steps they do so only where a round ends, and a wish to stop waits until then."""
-        steps, step = self._handle.query(abi.pace_job_local_steps), self._engine.step
-        if steps == 0 or step is None:
-            return True, wants_stop
-        done = step.info.number + 1
-        self._wants_stop |= wants_stop
-        if done % steps != 0 and done != self.total_steps and not step.info.ends_epoch:
-            return False, False
-        wants_stop, self._wants_stop = self._wants_stop, False
-        return True, wants_stop
+    @property
+    def defers_decisions(self) -> bool:
+        """To agree takes a merge, so with local steps it waits for the round's end."""
+        step = self._engine.step
+        return self.has_local_steps and step is not None and not step.info.merged
+
+    def agree_on_flags(self, name: str, flags: dict[str, Any]) -> dict[str, Any]:
+        """Returns the leader's, with those that any node has deferred."""
+        if self.has_local_steps:
+            self.deferred.update(each for each, value in flags.items() if value is True)
+            self._engine.merge()
+        raised = {each: True for each in self.deferred if each in flags}
+        agreed: dict[str, Any] = sharing.agree(name, flags | raised)
+        self.deferred.difference_update(each for each, value in agreed.items() if value)
+        return agreed
 
     def after_update(self) -> None:
         sharing.awaits_update = False

@@ -72,11 +72,10 @@ class OuterLoop:
         except BaseException as reason:
             # The script's own exception may be on its way, and must be the one that is shown.
             with contextlib.suppress(Error, Stopped, TypeError):
-                self._leave(
-                    by_script=not (self._is_open_at_exit or isinstance(reason, Error | Stopped))
-                )
                 # After an exception the update may be half done, and only the exit status tells.
                 self._in_doubt = not (isinstance(reason, GeneratorExit) and is_left_on_purpose())
+                is_ours = self._is_open_at_exit or isinstance(reason, Error | Stopped)
+                self._leave(by_script=not is_ours)
                 if not self._in_doubt:
                     self._check_after_break()
                 if not self._in_doubt or self._digest_on_leaving is not None:
@@ -131,7 +130,7 @@ class OuterLoop:
                 inner.close()
         finally:
             self._guards.leave(applied and inner is not None)
-            self._engine.leave(applied)
+            self._engine.leave(applied, self._in_doubt)
         if by_script and is_supervised() and not self._handle.is_forked:
             # In async mode the servers have the state, whatever the script does to its copy.
             is_async = self._handle.is_async

@@ -79,8 +79,9 @@ class Step:
 
     @property
     def merged(self) -> bool:
-        """Every node holds the same weights after this step's update."""
-        return bool(self._state.info.merged)
+        """Every node holds the same weights after this step's update. With local steps, asking
+        has the node wait for the merge, which would otherwise overlap the next steps."""
+        return self._loop.engine.merge_if_due(self._state, is_asked=True)
 
     @property
     def discarded(self) -> bool:

@@ -145,7 +145,9 @@ class Step(Struct):
         ("replaying", c_bool),
         ("accepts_changes", c_bool),
         ("merged", c_bool),
-        ("reserved", c_uint8 * 4),
+        ("has_owed", c_bool),
+        ("reserved", c_uint8 * 3),
+        ("oldest_epoch", c_uint64),
     )
 
 
@@ -337,6 +339,7 @@ pace_lr_piecewise = declare("pace_lr_piecewise", c_double, c_uint64, c_size_t, c
 pace_lr_warmup = declare("pace_lr_warmup", c_double, c_uint64, c_uint64, c_double)
 pace_job_local_steps = declare("pace_job_local_steps", c_uint32, c_void_p)
 pace_merge = declare("pace_merge", c_int, c_void_p)
+pace_job_note_edit = declare("pace_job_note_edit", c_int, c_void_p)
 pace_map_begin = declare("pace_map_begin", c_int, c_void_p, c_uint32)
 pace_map_begin_named = declare("pace_map_begin_named", c_int, c_void_p, c_char_p, c_uint32, c_bool)
 pace_map_next = declare("pace_map_next", c_int, c_void_p, POINTER(c_uint32))

@@ -200,16 +200,17 @@ class Order:
         return self._draw(self._counting, epoch)
 
     def of_epoch(self, epoch: int) -> Epoch:
-        """The last two are kept, since in async mode a step may come late."""
+        """Besides those of the state, the last two are kept, since a step may come late."""
         if epoch not in self._epochs:
-            made = self._make(epoch)
-            if self._saved.get("epoch") == epoch and self._saved["digest"] != made.digest:
+            made, saved = self._make(epoch), self._saved_epochs()
+            if epoch in saved and saved[epoch]["digest"] != made.digest:
                 raise Refusal(
                     f"the sampler gives another order for epoch {epoch} than when that epoch "
                     "began, so some samples would count twice; let it give integers, whose order "
                     "is saved"
                 )
-            self._epochs = dict(list(self._epochs.items())[-1:]) | {epoch: made}
+            kept = [*saved, *list(self._epochs)[-1:]]
+            self._epochs = {n: e for n, e in self._epochs.items() if n in kept} | {epoch: made}
         return self._epochs[epoch]
 
     def some_keys(self) -> Sequence[Any]:
@@ -224,12 +225,23 @@ class Order:
         self._is_shared = True
         return Stateful(lambda: self._saved, self._load)
 
-    def commit(self, epoch: int) -> None:
-        """The state changes only with a step's result."""
+    def _saved_epochs(self) -> dict[int, dict[str, Any]]:
+        saved = [*self._saved.get("owed", []), self._saved] if self._saved else []
+        return {each["epoch"]: each for each in saved}
+
+    def commit(self, epoch: int, oldest_epoch: int) -> None:
+        """The state changes only with a step's result. It keeps the orders of the earlier epochs
+        of which local steps still owe samples."""
         if self._saved.get("epoch") == epoch:
             return
         order = self.of_epoch(epoch)
+        owed = [
+            {key: value for key, value in each.items() if key != "owed"}
+            for number, each in self._saved_epochs().items()
+            if oldest_epoch <= number < epoch
+        ]
         self._saved = {"first": self.first_digest, "epoch": epoch, "digest": order.digest}
+        self._saved |= {"owed": owed} if owed else {}
         if isinstance(order.indices, np.ndarray):
             self._saved |= {"indices": order.indices, "ends": order.ends}
         if self._is_in_state:
@@ -238,6 +250,8 @@ class Order:
     def _load(self, saved: dict[str, Any]) -> None:
         """Only --accept-changes admits another sampler, which then wins."""
         self._saved = saved if saved.get("first") == self.first_digest else {}
-        self._epochs = {}
-        if "indices" in self._saved:
-            self._epochs[saved["epoch"]] = Epoch(saved["indices"], saved["ends"])
+        self._epochs = {
+            number: Epoch(each["indices"], each["ends"])
+            for number, each in self._saved_epochs().items()
+            if "indices" in each
+        }

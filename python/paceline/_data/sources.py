@@ -191,8 +191,7 @@ class Samples(Source):
         return Request(batch.step, batch.slot, batch.seed, indices)
 
     def is_empty(self, step: abi.Step) -> bool:
-        # With local steps, it may still have passes that are owed.
-        if not isinstance(self._slots, BatchSlots) or self._handle.has_local_steps:
+        if not isinstance(self._slots, BatchSlots) or step.has_owed:
             return False
         # After an async checkpoint a step may have the batches of an earlier one.
         self._handle.call(abi.pace_peek_batch, step.number, 0, first := abi.Batch())
@@ -200,7 +199,7 @@ class Samples(Source):
 
     def before_update(self, step: abi.Step) -> None:
         if self._slots is not None and not self._handle.is_async:
-            self._slots.order.commit(step.epoch)
+            self._slots.order.commit(step.epoch, step.oldest_epoch)
 
     def _upcoming(self, step: abi.Step, batch: abi.Batch) -> Iterator[Request]:
         """A worker usually keeps its slots from step to step. In async mode its next is unknown."""

@@ -137,6 +137,8 @@ class Engine:
         """Every pass starts from the buffers as they are now."""
         step = self._current_step()
         self._start.begin_passes()
+        if self.waiter.merged is not None:
+            self.waiter.merged.edits.check()
         if not self._computes_ahead:
             self.replica.buffers.begin_passes()
         self.replica.modes.note_passes()
@@ -238,6 +240,8 @@ class Engine:
         else:
             replica.zeroed.after_result(replica.gradients.read_result())
             replica.buffers.read_result()
+        if self.waiter.merged is not None:
+            self.waiter.merged.edits.note_totals()
         if self._computes_ahead:
             replica.buffers.snapshot()
         step.phase, self._last_loss = Phase.UPDATE, result.loss
@@ -299,9 +303,11 @@ class Engine:
         step, framework = self._current_step(), self.replica.framework
         if step.has_merged and not step.is_discarded:
             raise Refusal(
-                "with --local-steps, job.map() merges the nodes, so it must come after the step's "
-                "last optimizer.step(); move it there"
+                "with --local-steps, job.map() and step.merged make the nodes merge, so they must "
+                "come after the step's last optimizer.step(); move them there"
             )
+        if self.waiter.merged is not None:
+            self.waiter.merged.edits.report_edit()
         if step.is_discarded or step.is_skipped:
             for parameter in framework.optimized(optimizer):
                 framework.take_gradient(parameter)
@@ -324,15 +330,27 @@ class Engine:
         step = self.step
         if self.waiter.merged is None or step is None or step.phase is not Phase.UPDATE:
             return
+        self.waiter.merged.edits.check()
         self.waiter.wait(abi.pace_merge)
         step.has_merged = step.info.merged = True
         if self._read_result(step).discarded:
             step.phase = Phase.DISCARDED
 
+    def merge_if_due(self, step: StepState, is_asked: bool = False) -> bool:
+        """So that the rest of the step sees the shared weights, at an epoch's end and wherever the
+        script asks. Returns whether the step is one after which the nodes merge."""
+        step.awaits_merge |= step.info.ends_epoch or (is_asked and step.info.merged)
+        if step is self.step and step.awaits_merge and step.is_updated:
+            self.merge()
+        return bool(step.info.merged)
+
     def finish_step(self) -> None:
         """Ends the step as applied, even if no optimizer has stepped."""
         step = self._current_step()
         comes_again = step.phase is Phase.ABANDONED
+        if self.waiter.merged is not None and step.phase is Phase.UPDATE:
+            self.waiter.merged.edits.check()
+            self.waiter.merged.edits.note_weights()
         self._push(step)
         self._close(step)
         if comes_again:
@@ -369,7 +387,7 @@ class Engine:
 
     # Leaving
 
-    def leave(self, applied: bool) -> None:
+    def leave(self, applied: bool, in_doubt: bool = False) -> None:
         """Leaves the loop, until the next `begin_step`. Unless `applied`, the step comes again."""
         step, self.step = self.step, None
         if self._handle.is_forked:
@@ -383,15 +401,17 @@ class Engine:
             elif step.phase is Phase.UPDATE:
                 self.replica.buffers.restore()
             self._close(step)
-        self._leave(applied)
+        self._leave(applied, in_doubt)
 
-    def _leave(self, applied: bool) -> None:
-        """With local steps, the worker first merges."""
+    def _leave(self, applied: bool, in_doubt: bool = False) -> None:
+        """With local steps the worker first merges, which cannot be taken back."""
         if self.waiter.merged is None or not self._handle.has_started:
             self._handle.call(abi.pace_job_leave, applied)
             return
-        # The script may have changed its model since the last step.
-        if self.waiter.saved_instead:
+        # The script may have changed its model, or be half-way through an update.
+        if self.waiter.saved_instead or (
+            in_doubt and self.waiter.merged.edits.weights_have_changed()
+        ):
             self._handle.call(abi.pace_job_withhold)
         self.waiter.wait(abi.pace_job_leave, applied)
         self.replica.buffers.snapshot()

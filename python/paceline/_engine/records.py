@@ -35,6 +35,8 @@ class StepState:
 
     # These belong to local steps.
     is_skipped: bool = False  # This node has left the step to the others.
+    is_updated: bool = False
+    awaits_merge: bool = False  # The script expects the shared weights after the update.
     has_merged: bool = False
 
     maps: int = 0  # Each map of a step has its own seed, so they are counted.

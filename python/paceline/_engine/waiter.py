@@ -41,7 +41,7 @@ class Waiter:
             while (status := self._call(ps, function, arguments)) > abi.END:
                 state.release()
                 if self.merged is not None and status in (abi.SET_VALUES, abi.SAVE_STATE):
-                    self.merged.bind()
+                    self.merged.bind(for_save=status == abi.SAVE_STATE)
                 if self.merged is not None and status == abi.NEW_VALUES:
                     self.merged.copy_back()
                 elif status == abi.SAVE_STATE:
@@ -57,6 +57,8 @@ class Waiter:
                     self._ps.load_state()
                 elif status == abi.LOAD_STATE:
                     self._start.after_load(replica.load_state().get(PART))
+                if self.merged is not None and status in (abi.NEW_VALUES, abi.LOAD_STATE):
+                    self.merged.edits.note()
         finally:
             state.release()
         return status == abi.OK

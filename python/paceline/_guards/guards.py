@@ -64,6 +64,7 @@ class Guards:
         self._has_checked_state = False
         self._schedule_positions: list[object] = []
         self.kept_iterator = KeptIterator(replica)
+        self._scaled_optimizer: Optimizer = None
         self._install_hooks()
         engine.waiter.before_save = weak_hook(self._members.check_if_behind)
 
@@ -231,7 +232,12 @@ class Guards:
             framework.around_step(each, before, weak_hook(self._after_optimizer_step, each))
         weakref.finalize(self, framework.before_any_step(weak_hook(self._before_any_step)))
         if replica.scaler is not None:
-            hook_method(replica.scaler, "step", weak_hook(self._on_scaler_step))
+            hook_method(
+                replica.scaler,
+                "step",
+                weak_hook(self._on_scaler_step),
+                weak_hook(self._after_scaler_step),
+            )
             hook_method(
                 replica.scaler, "scale", weak_hook(self._before_scale), weak_hook(self._after_scale)
             )
@@ -258,6 +264,7 @@ class Guards:
 
     def _on_scaler_step(self, optimizer: Optimizer, *_: object) -> None:
         """A scaler skips the optimizer's step on an overflow, which still applies the step."""
+        self._scaled_optimizer = optimizer
         if self._phase() is Phase.UPDATE:
             self._updates.on_step(optimizer)
 
@@ -304,15 +311,23 @@ class Guards:
                 with self._changes.allowing_push(self._phase() is Phase.UPDATE):
                     self._engine.after_update()
             if self._phase() is Phase.UPDATE:
-                self._merge_if_due(self._engine.step, optimizer)
+                self._after_local_update(self._engine.step, optimizer)
                 self.kept_iterator.after_update()
 
-    def _merge_if_due(self, step: StepState, optimizer: Optimizer) -> None:
-        """So that the rest of the step, as at an epoch's end, sees the shared weights."""
+    def _after_local_update(
+        self, step: StepState, optimizer: Optimizer, has_stepped: bool = True
+    ) -> None:
         if (merged := self._engine.waiter.merged) is None:
             return
-        if not step.is_skipped:
+        if has_stepped and not step.is_skipped:
             merged.check_updated(optimizer)
+        merged.edits.note_weights()
         self._updates.after_step(optimizer)
-        if step.info.merged and self._updates.are_done:
-            self._engine.merge()
+        step.is_updated = True
+        if self._updates.are_done:
+            self._engine.merge_if_due(step)
+
+    def _after_scaler_step(self, _: object) -> None:
+        step, optimizer = self._engine.step, self._scaled_optimizer
+        if step is not None and step.phase is Phase.UPDATE and not self._updates.is_done(optimizer):
+            self._after_local_update(step, optimizer, has_stepped=False)

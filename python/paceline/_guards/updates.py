@@ -51,6 +51,9 @@ class Updates:
         """Every optimizer has stepped, and none has ever done so twice in a step."""
         return len(self._done) == len(self._records) and not self._has_repeated
 
+    def is_done(self, optimizer: Optimizer) -> bool:
+        return id(optimizer) in self._done
+
     def after_step(self, optimizer: Optimizer) -> None:
         self._has_repeated |= id(optimizer) in self._done
         self._done.add(id(optimizer))

@@ -120,6 +120,8 @@ class Loop:
                 "with --local-steps a node may have no batch in a step, and manual optimization "
                 "counts its steps by the batches; use automatic optimization, or leave that out"
             )
+        if self._training.has_local_steps:
+            self._decides |= mentions(trainer.lightning_module, ["training_step"], ["should_stop"])
         reporters.training = self._training
         self._logged = Logged(trainer, self._training.metrics)
         self._passes = Passes(trainer, self._training, self._data, self._logged, self._lines)
@@ -168,7 +170,10 @@ class Loop:
 
     def _agree_on_stop(self) -> None:
         """A hook may go by its own clock."""
-        self._trainer.should_stop = sharing.agree("should_stop", bool(self._trainer.should_stop))
+        flags = {"should_stop": bool(self._trainer.should_stop)}
+        self._trainer.should_stop = self._training.agree_on_flags("should_stop", flags)[
+            "should_stop"
+        ]
 
     def _closure(self, loss: Any) -> Callable[[], Any]:
         losses = [loss]
@@ -205,10 +210,11 @@ class Loop:
             with fit.counting_manual_steps():
                 manual.repeat(trainer, [each.calls for each in notes])
         fit.end_batch(outputs, next((e.batch for e in notes if e.batch is not None), None))
-        if self._decides:
-            is_due, trainer.should_stop = self._training.may_agree(bool(trainer.should_stop))
-            if is_due:
-                self._agree_on_stop()
+        if self._decides and not (self._training.defers_decisions or sharing.awaits_update):
+            self._agree_on_stop()
+        elif self._decides and trainer.should_stop:
+            self._training.deferred.add("should_stop")
+            trainer.should_stop = False
         fit.validate_if_due()
 
     def _finish_step(self, step: Step, records: list[Record]) -> None:

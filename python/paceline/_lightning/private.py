@@ -99,6 +99,10 @@ def wrap_monitors(trainer: Any, wrapper: Callable[..., Any]) -> None:
             wrap(each, "_monitor_candidates", wrapper)
 
 
+def timer_check() -> Any:
+    return pl.callbacks.Timer._check_time_remaining
+
+
 def count_from_each_load(timer: Any) -> None:
     """A Timer adds the time that it loads to all the time since its own start."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import os
 import sys
 import tempfile
@@ -30,6 +31,12 @@ from paceline._process.environment import is_supervised
 Stock = Callable[..., Any]
 
 _LAST_HOOKS = ("on_train_end", "on_fit_end", "teardown")
+
+# These ask after each batch whether a time has come, and can as well be told at a round's end.
+_NOT_YET = {
+    private.timer_check().__code__: False,
+    inspect.unwrap(pl.callbacks.ModelCheckpoint.on_train_batch_end).__code__: True,
+}
 
 
 class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
@@ -110,7 +117,7 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
         if is_supervised():
             private.leave_signals_alone(trainer)
         if private.validates_by_clock(trainer):
-            private.wrap_validation_check(trainer, lambda stock, *a: self.broadcast(stock(*a)))
+            private.wrap_validation_check(trainer, self._check_validation_clock)
         # A hook may have logged a value that is one worker's own.
         private.wrap_monitors(trainer, lambda stock, *a: sharing.agree("monitored", stock(*a)))
         for each in trainer.callbacks:
@@ -190,7 +197,19 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
 
     # What ranks do together
 
+    @property
+    def _defers_decisions(self) -> bool:
+        return self._training is not None and (
+            self._training.defers_decisions or sharing.awaits_update
+        )
+
+    def _check_validation_clock(self, stock: Stock, *arguments: Any) -> Any:
+        return not self._defers_decisions and self.broadcast(stock(*arguments))
+
     def broadcast(self, obj: Any, src: int = 0) -> Any:
+        asker = sys._getframe(1).f_code
+        if self._defers_decisions and isinstance(obj, bool) and asker in _NOT_YET:
+            return _NOT_YET[asker]
         return sharing.agree(f"broadcast {_caller()}", obj)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:

@@ -15,19 +15,21 @@ from paceline._adapters.sharing import sharing
 from paceline._adapters.training import Training
 from paceline._trainer.reporters import is_reporter
 
-FLAGS = (
-    "should_training_stop",
-    "should_epoch_stop",
-    "should_save",
-    "should_evaluate",
-    "should_log",
-)
+# Every worker must act on these in the same step.
+SHARED_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate")
+FLAGS = (*SHARED_FLAGS, "should_log")
 _REPORTING_EVENTS = ("on_log", "on_evaluate", "on_predict", "on_save", "on_train_end")
 _SHOWN_ANYWAY = ("loss", "learning_rate", "epoch")
 
 
 def _has_hook(callback: Any, event: str) -> bool:
     return getattr(type(callback), event, None) is not getattr(TrainerCallback, event)
+
+
+def defer_flags(training: Training, control: Any, kept: dict[str, bool]) -> None:
+    """Puts back the `kept` flags, and leaves any others that are raised to the next agreement."""
+    training.deferred.update(e for e in SHARED_FLAGS if getattr(control, e) and not kept[e])
+    vars(control).update(kept)
 
 
 def _main_first(name: str, call: Callable[[], None], values: dict[str, Any], control: Any) -> Any:
@@ -85,7 +87,10 @@ class Events:
         if is_plain_line and self.training is not None and self.training.logs_alone:
             with self.training.logging_alone():
                 self._show(values)
-                return stock(handler, event, *arguments, **more)
+                before = {name: getattr(control, name) for name in SHARED_FLAGS}
+                vars(control).update(vars(stock(handler, event, *arguments, **more)))
+                defer_flags(self.training, control, before)
+                return control
         line = state.log_history[-1] if event == "on_log" and state.log_history else {}
 
         def call(callbacks: list[Any]) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import DefaultFlowCallback, Trainer
 
 from paceline._adapters import data, first_start
 from paceline._adapters.habits import mentions, overrides
@@ -26,7 +26,7 @@ from paceline._adapters.training import Parts, Record, Training
 from paceline._api.step import Step
 from paceline._frameworks.base import Stateful
 from paceline._trainer import best_model, moved_run, private
-from paceline._trainer.events import FLAGS
+from paceline._trainer.events import FLAGS, SHARED_FLAGS, defer_flags
 from paceline._trainer.passes import Notes, Passes
 from paceline._trainer.reporters import TrainerReporters, is_reporter
 
@@ -133,11 +133,14 @@ class Loop:
             self.best_model.constants,
             {best_model.PART: self.best_model.part},
             counters=Stateful(self._get_counters, self._set_counters),
+            flags=SHARED_FLAGS,
         )
         steps = self._max_steps - self._first.step
         self.training = reporters.training = Training(
             parts, self._data, self._first, self._seed, steps=steps
         )
+        if self.training.has_local_steps:
+            self._decides |= any(mentions(each, ["on_log"], SHARED_FLAGS) for each in callbacks)
         # The job has noted the optimizer's first settings, which every start has alike.
         if moved is not None:
             moved.load(trainer, self._internals, self.best_model)
@@ -222,17 +225,17 @@ class Loop:
 
     def _agree_on_flags(self, is_last: bool = False) -> None:
         """A callback may go by its own clock."""
+        trainer, training = self._trainer, self.training
         if not self._decides:
             return
-        control = self._trainer.control
-        is_due = is_last
-        if not is_last:
-            is_due, control.should_training_stop = self.training.may_agree(
-                control.should_training_stop
-            )
-        if is_due:
-            flags = vars(control)
-            flags.update(sharing.agree("the callbacks' flags", dict(flags)))
+        if training.defers_decisions and not is_last:
+            usual = type(trainer.control)()
+            DefaultFlowCallback().on_step_end(trainer.args, trainer.state, usual)
+            if not any(getattr(usual, each) for each in SHARED_FLAGS):
+                defer_flags(training, trainer.control, dict.fromkeys(SHARED_FLAGS, False))
+                return
+        flags = vars(trainer.control)
+        flags.update(training.agree_on_flags("the callbacks' flags", dict(flags)))
 
     def _take_records(self, records: list[Record]) -> None:
         trainer = self._trainer

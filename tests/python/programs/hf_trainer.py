@@ -136,6 +136,11 @@ class Impatient(TrainerCallback):
         control.should_training_stop |= state.global_step >= int(last)
 
 
+class Alarmed(TrainerCallback):
+    def on_log(self, args, state, control, **_):
+        control.should_training_stop |= cues.cue("alarm", state.global_step)
+
+
 def subclass_of(base, habits):
     class Subclass(base):
         def __init__(self, *arguments, **keywords):
@@ -235,6 +240,7 @@ def build(settings):
     if "wide_logits" in habits:
         more["preprocess_logits_for_metrics"] = lambda logits, _: logits.repeat(1, 1, 400)
     callbacks = [Watcher(), *[Impatient()] * ("impatient" in habits)]
+    callbacks += [Alarmed()] * ("alarmed" in habits)
     if "patience" in settings:
         callbacks.append(transformers.EarlyStoppingCallback(settings["patience"]))
     trainer = base(

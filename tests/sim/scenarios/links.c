@@ -108,7 +108,7 @@ static void sum_on_limited_flows(struct sim *sim, bool limits_each_flow)
 {
     slow_the_links(sim, 500);
     sim->limits_each_flow = limits_each_flow;
-    sim->latency_ms /= 4;
+    sim->latency_ms /= limits_each_flow ? 4 : 8;
     sim->largest_chunk = sim->window / 8;
     sim->ballast_size = 3 * sim->window / sizeof(float);
     start(sim, "11");
@@ -119,13 +119,16 @@ static void sum_on_limited_flows(struct sim *sim, bool limits_each_flow)
 static void connections_are_added(struct sim *sim)
 {
     sum_on_limited_flows(sim, true);
-    EXPECT(first_link(sim)->capacity.is_decided && first_link(sim)->capacity.connections > 1);
+    EXPECT(first_link(sim)->capacity.stage == TRIAL_DECIDED &&
+           first_link(sim)->capacity.connections > 1);
 }
 
 static void connections_do_not_help(struct sim *sim)
 {
     sum_on_limited_flows(sim, false);
-    EXPECT(first_link(sim)->capacity.connections == 1);
+    REACH(first_link(sim)->capacity.connections == 1 || sim->furthest == SIM_STEPS - 1);
+    if (first_link(sim)->capacity.connections > 1)
+        sim_fail(sim, "the link keeps connections that do not help");
 }
 
 static void lose_connection(struct sim *sim, uint32_t index, bool for_good)
@@ -155,6 +158,19 @@ static void credit_connection_is_refused(struct sim *sim)
     lose_connection(sim, CREDIT_CONNECTION, true);
 }
 
+/* Credit and pings still get through. */
+static void large_packets_are_dropped(struct sim *sim)
+{
+    sum_on_limited_flows(sim, false);
+    strike(sim, "large packets are dropped", "");
+    sim->drops_chunks = true;
+    uint64_t deadline_ms = sim->now_ms + 5 * (uint64_t)SILENCE_MS;
+    REACH(said(sim, "is broken") || sim->now_ms > deadline_ms);
+    if (!said(sim, "is broken"))
+        sim_fail(sim, "a link that carries no chunk is not reported");
+    sim->drops_chunks = false;
+}
+
 /* The link holds several of the least windows. */
 static void window_follows_the_link(struct sim *sim)
 {
@@ -181,6 +197,7 @@ const struct scenario links_scenarios[] = {
     {"main-connection-dies", main_connection_dies},
     {"further-connection-is-refused", further_connection_is_refused},
     {"credit-connection-is-refused", credit_connection_is_refused},
+    {"large-packets-are-dropped", large_packets_are_dropped},
     {"window-follows-the-link", window_follows_the_link},
     {NULL},
 };
