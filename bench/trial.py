@@ -17,7 +17,7 @@ SETTLE_SECONDS = 1
 # Polling takes the processor from the workers, and no figure depends on how often it happens.
 POLL_SECONDS = 0.25
 # Only a hang takes this long.
-DEADLINE_SECONDS = 300
+DEADLINE_SECONDS = 600
 
 Value = TypeVar("Value")
 

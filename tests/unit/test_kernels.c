@@ -270,8 +270,56 @@ START_TEST(every_set_scans_pages_alike)
 }
 END_TEST
 
+START_TEST(a_quantised_value_is_within_half_a_level_in_every_set)
+{
+    struct chance chance = {(uint64_t)_i};
+    enum wire_type type = _i % 2 == 0 ? WIRE_INT8 : WIRE_INT4;
+    size_t count = chance_in(&chance, 1, MOST);
+    size_t whole = count / WIRE_BLOCK;
+    sets_count = kernels_supported(sets);
+    float in[MOST];
+    float out[MOST + 1] = {0};
+    float peaks[MOST / WIRE_BLOCK + 1] = {0};
+    uint8_t sent[ROOM] = {0};
+    for (size_t i = 0; i < count; i++) {
+        in[i] = ldexpf((float)chance_in(&chance, 0, 2000) - 1000, 7 * (int)(i / WIRE_BLOCK) - 70);
+        peaks[i / WIRE_BLOCK] = fmaxf(peaks[i / WIRE_BLOCK], fabsf(in[i]));
+    }
+    wire_encode(type, sent + 1, in, count);
+    wire_decode(type, out, sent + 1, count);
+    ck_assert_uint_eq(sent[1 + wire_size(type, count)], 0);
+    ck_assert_float_eq(out[count], 0);
+    for (size_t i = 0; i < count; i++)
+        ck_assert_float_le(fabsf(out[i] - in[i]),
+                           0.505F * peaks[i / WIRE_BLOCK] / (type == WIRE_INT8 ? 127 : 7));
+    for (size_t i = 0; i < sets_count; i++) {
+        uint8_t other[ROOM] = {0};
+        float back[MOST];
+        sets[i]->quantise[type](other, (uint8_t *)in, whole);
+        sets[i]->dequantise[type]((uint8_t *)back, other, whole);
+        ck_assert_mem_eq(other, sent + 1, wire_size(type, whole * WIRE_BLOCK));
+        ck_assert_mem_eq(back, out, whole * WIRE_BLOCK * sizeof *back);
+    }
+}
+END_TEST
+
+START_TEST(quantising_keeps_zeros_and_does_not_hide_what_is_not_finite)
+{
+    enum wire_type type = _i % 2 == 0 ? WIRE_INT8 : WIRE_INT4;
+    float values[2 * WIRE_BLOCK] = {[3] = _i < 2 ? NAN : -INFINITY};
+    uint8_t sent[sizeof values];
+    wire_encode(type, sent, values, COUNT_OF(values));
+    wire_decode(type, values, sent, COUNT_OF(values));
+    ck_assert_float_nan(values[3]);
+    for (size_t i = WIRE_BLOCK; i < COUNT_OF(values); i++)
+        ck_assert_float_eq(values[i], 0);
+}
+END_TEST
+
 void add_kernels_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, a_quantised_value_is_within_half_a_level_in_every_set, 0, 40);
+    tcase_add_loop_test(tests, quantising_keeps_zeros_and_does_not_hide_what_is_not_finite, 0, 4);
     tcase_add_loop_test(tests, every_set_scans_pages_alike, 0, 20);
     tcase_add_loop_test(tests, a_part_of_a_large_whole_is_copied_to_any_address_and_no_further, 0,
                         STREAM_ALIGNMENT + 1);

@@ -71,7 +71,8 @@ static bool take_action(struct program *program)
     struct loop *loop = &program->loop;
     enum loop_action next_action = next_turn(loop);
     program->over = next_action == LOOP_BROKEN ||
-                    (next_action == LOOP_SAVE && !loop_save(loop, &program->state));
+                    (next_action == LOOP_SAVE && !loop_save(loop, &program->state)) ||
+                    (next_action == LOOP_VALUES && !loop_use_values(loop));
     if (next_action == LOOP_LOAD) {
         /* It goes on even if the state does not fit, as a program with manual state may. */
         state_load(&program->state, &loop->incoming, &loop->error);
@@ -120,7 +121,7 @@ static void take_cue(struct program *program, const struct cue *cue)
 static void **bind_parameters(struct parameters *parameters, const struct spec *spec)
 {
     void **arrays = xcalloc((size_t)spec->segments_count * ARRAYS + 1, sizeof *arrays);
-    for (uint32_t i = 0; spec->async && i < spec->segments_count; i++) {
+    for (uint32_t i = 0; (spec->async || spec->local_steps > 0) && i < spec->segments_count; i++) {
         const struct segment *segment = &spec->segments[i];
         void **own = arrays + (size_t)i * ARRAYS;
         for (uint32_t j = 0; segment->bound && j <= segment->moments; j++)
