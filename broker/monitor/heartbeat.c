@@ -42,7 +42,7 @@ struct liveness heartbeat_liveness(const struct broker *broker, const struct wor
     const struct pace *pace = &session->sync.pace;
     uint64_t pace_ms = max_u64(pace->pace_ms, session->ps_client.pace_ms);
     bool is_merging = plan_has_local_steps(broker->plan) &&
-                      (merge_awaits(broker, worker) || replica_has_orders(session));
+                      (merge_is_held_up_by(broker, worker) || replica_has_orders(session));
     return (struct liveness){
         .away = session->away,
         /* A worker that got its slots back within the same step could keep that step from ever
@@ -102,6 +102,7 @@ static struct worker_heartbeat describe_worker(const struct broker *broker,
         .wait = deadlock_describe_wait(broker, worker, arena),
         .workload = timeline_workload(broker, worker),
         .local = session->replica.local,
+        .needs_snapshot = session->replica.needs_snapshot,
     };
 }
 

@@ -127,9 +127,9 @@ static struct span correct_rounding(struct broker *broker, struct span delta)
     return corrected;
 }
 
-bool merge_on_delta(struct broker *broker, const struct worker *worker,
-                    const struct message *message)
+bool merge_on_delta(struct broker *broker, struct worker *worker, const struct message *message)
 {
+    worker->session.sync.round.owes_delta = false;
     if (!merge_awaits(broker, worker) || message->delta.number != broker->sync.merge.number)
         return true;
     if (message->data.size != table_size(&broker->plan->local.table))

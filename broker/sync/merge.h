@@ -20,8 +20,7 @@ void merge_withdraw(struct broker *broker);
 void merge_abstain(struct broker *broker);
 
 /* Returns false for a DELTA that violates the protocol. */
-bool merge_on_delta(struct broker *broker, const struct worker *worker,
-                    const struct message *message);
+bool merge_on_delta(struct broker *broker, struct worker *worker, const struct message *message);
 void merge_on_begun(struct broker *broker, const struct merge_begun *begun);
 
 /* Advances the allreduce, and logs its result. Returns whether a merge has ended. */
@@ -30,6 +29,12 @@ bool merge_advance(struct broker *broker);
 static inline bool merge_awaits(const struct broker *broker, const struct worker *worker)
 {
     return broker->sync.merge.stage == MERGE_ORDERED && broker->sync.merge.sender == worker->index;
+}
+
+/* A fence withdraws the order, but a worker that is stuck must still be seen to be late. */
+static inline bool merge_is_held_up_by(const struct broker *broker, const struct worker *worker)
+{
+    return merge_awaits(broker, worker) || worker->session.sync.round.owes_delta;
 }
 
 #endif

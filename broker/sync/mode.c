@@ -131,7 +131,7 @@ static bool is_busy(const struct broker *broker, const struct worker *worker)
     if (rank->computing || rank->host_chunks > 0 || rank->aborting || replica_has_orders(session))
         return true;
     if (has_local_steps(session))
-        return round_awaits_slots(broker, worker) || merge_awaits(broker, worker);
+        return round_awaits_slots(broker, worker) || merge_is_held_up_by(broker, worker);
     return session_enters_step_after(session, session->replica.given) &&
            session->sync.delivered < range_length(session->sync.assigned.slots);
 }

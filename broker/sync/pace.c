@@ -26,8 +26,9 @@ bool pace_is_awaited(const struct broker *broker, const struct worker *worker)
     if (broker->head >= broker->plan->stop_at)
         return saves_await(broker, worker);
     bool owes_work = plan_has_local_steps(broker->plan)
-                         ? round_awaits_slots(broker, worker) || merge_awaits(broker, worker) ||
-                               session->away || replica_has_orders(session)
+                         ? round_awaits_slots(broker, worker) ||
+                               merge_is_held_up_by(broker, worker) || session->away ||
+                               replica_has_orders(session)
                          : session->sync.assigned.plan != broker->plan->number ||
                                session->sync.assigned.state.step != broker->head ||
                                session->sync.delivered < slots;

@@ -262,10 +262,11 @@ static void order_merge(struct broker *broker, struct worker *sender, bool overl
         if (worker != sender && !goes_on)
             continue;
         part->asks_at_order = part->asks;
+        part->owes_delta |= worker == sender;
         broker_tell(broker, worker, CHANNEL_JOB,
                     &(struct message){MSG_MERGE, .merge = {number, part->asks, worker == sender,
-                                                           goes_on, part->node_slots, plan->passes,
-                                                           plan->local.outer}});
+                                                           goes_on, overlaps, part->node_slots,
+                                                           plan->passes, plan->local.outer}});
         if (goes_on)
             unmerged_go_on(worker);
         liveness_track(broker, worker);
@@ -464,6 +465,7 @@ void round_take_results(struct broker *broker)
 void round_on_ask(struct worker *worker, const struct ask_merge *ask)
 {
     worker->session.sync.round.asks = ask->asks;
+    worker->session.sync.round.owes_delta = false;
     worker->session.sync.round.slots = (struct range){0};
     unmerged_stop_at(worker, ask->step);
 }

@@ -33,6 +33,7 @@ struct nccl_rank {
 
 /* A worker's part in its node's local steps. */
 struct round_part {
+    bool owes_delta;
     struct range slots;           /* Empty unless it is a member. */
     struct range node_slots;      /* In its last round. */
     uint32_t asks, asks_at_order; /* See struct ask_merge. */

@@ -108,7 +108,8 @@ SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(on_gpu
        STRUCT(applied, state_version), PLAIN(step), PLAIN(length), STRUCT(stream_end, stream_end),
        PLAIN(seeks), PLAIN(thaws), PLAIN(commits), PLAIN(has_failed), PLAIN(failed_in),
        PLAIN(error), PLAIN(late_error), PLAIN(must_finish), STRUCT(startup_error, startup_error),
-       STRUCT(wait, group_wait), STRUCT(workload, workload), STRUCT(local, local_progress));
+       STRUCT(wait, group_wait), STRUCT(workload, workload), STRUCT(local, local_progress),
+       PLAIN(needs_snapshot));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),

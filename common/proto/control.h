@@ -242,6 +242,7 @@ struct worker_heartbeat {
     struct group_wait wait;
     struct workload workload;
     struct local_progress local;
+    bool needs_snapshot; /* No result log leads on from the state that it holds. */
 };
 
 /* A broker of the plan from which this one has heard nothing lately, or nothing yet. */

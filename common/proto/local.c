@@ -22,8 +22,8 @@ SCHEMA(ask_merge, PLAIN(step), PLAIN(asks));
 SCHEMA(merge_begun, PLAIN(sequence), PLAIN(step));
 #undef SELF
 #define SELF struct merge_order
-SCHEMA(merge_order, PLAIN(number), PLAIN(asks), PLAIN(sends), PLAIN(overlaps), STRUCT(slots, range),
-       STRUCT(passes, passes), STRUCT(outer, outer_settings));
+SCHEMA(merge_order, PLAIN(number), PLAIN(asks), PLAIN(sends), PLAIN(overlaps), PLAIN(node_overlaps),
+       STRUCT(slots, range), STRUCT(passes, passes), STRUCT(outer, outer_settings));
 #undef SELF
 #define SELF struct delta
 SCHEMA(delta, PLAIN(number));

@@ -60,6 +60,7 @@ struct merge_order {
     uint32_t number, asks;
     bool sends;    /* It answers with a DELTA. */
     bool overlaps; /* It goes on training, and later adds to its values what the merge changes. */
+    bool node_overlaps; /* Some of the node's workers do. */
     struct range slots; /* The node's. */
     struct passes passes;
     struct outer_settings outer;

@@ -40,4 +40,10 @@ static inline uint32_t merge_overlap_steps(uint32_t local_steps)
     return local_steps < 4 ? 0 : local_steps / 2;
 }
 
+/* A change of plan may merge a round together with the steps that overlapped its merge. */
+static inline uint64_t merge_most_steps(uint32_t local_steps)
+{
+    return 2 * (uint64_t)local_steps;
+}
+
 #endif

@@ -189,9 +189,11 @@ static void report_shards(struct coord *coord, bool from_nothing)
 
 static bool has_lost_steps(const struct coord *coord, bool from_nothing)
 {
-    const struct state_version *base = &coord->change.next.plan.base;
-    return (coord->job.trained && coord->job.head > base->step + !from_nothing) ||
-           (base->plan != 0 && coord->job.former_head > base->step + !from_nothing);
+    const struct plan *plan = &coord->change.next.plan;
+    /* Local steps that the others have done too are merged again. */
+    uint64_t kept = max_u64(plan->base.step + !from_nothing, plan->local.unmerged_to);
+    return (coord->job.trained && coord->job.head > kept) ||
+           (plan->base.plan != 0 && coord->job.former_head > kept);
 }
 
 static void report_slots(struct coord *coord, bool from_nothing, bool rolls_back)

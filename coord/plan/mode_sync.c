@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/tensor/merge.h"
 #include "common/util/xalloc.h"
 #include "coord/context.h"
 #include "coord/job/checkpoints.h"
@@ -135,7 +136,11 @@ static bool awaits_link(struct coord *coord, uint64_t step)
 static bool exclusion_loses_work(struct coord *coord, struct state_version with,
                                  struct state_version without)
 {
-    uint64_t in_result = max_u64(1, 2 * (uint64_t)coord->job.record.spec.local_steps);
+    uint64_t in_result = max_u64(1, merge_most_steps(coord->job.record.spec.local_steps));
+    uint64_t saved = checkpoints_saved_step(coord);
+    /* The checkpoint would then be the base, and the others may have no copy of it. */
+    if (in_result > 1 && without.step < saved && with.step >= saved)
+        return true;
     return without.step + in_result < with.step && awaits_link(coord, with.step);
 }
 

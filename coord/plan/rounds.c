@@ -67,6 +67,11 @@ void rounds_fill_plan(const struct coord *coord, const struct candidates *candid
         local->unmerged_to = choose_reach(coord, candidates, plan);
 }
 
+static bool has_state(const struct worker_heartbeat *worker)
+{
+    return worker->holds.plan != 0 && !worker->needs_snapshot;
+}
+
 /* Counts the holders that have taken up the plan, and have a state or else lack one. */
 static uint32_t count_holders(const struct coord *coord, bool with_state)
 {
@@ -75,7 +80,7 @@ static uint32_t count_holders(const struct coord *coord, bool with_state)
         for (uint32_t i = 0; node_is_member(node) && i < node->heartbeat->workers_count; i++)
             count += node->heartbeat->plan == coord->change.current.plan.number &&
                      planned_has_slots(coord, node, i) &&
-                     (node->heartbeat->workers[i].holds.plan != 0) == with_state;
+                     has_state(&node->heartbeat->workers[i]) == with_state;
     return count;
 }
 

@@ -529,7 +529,7 @@ BY_SCENARIO = {
     },
     "chunk-outlasts-silence": {
         "take only whole messages for a sign of life": [
-            ("broker/broker.c", "link_hear(link, NULL, broker->now_ms);", ";"),
+            ("broker/broker.c", "link_hear_bytes(link, event->connection, broker->now_ms);", ";"),
         ],
     },
     "joiner-is-outrun": {

@@ -89,7 +89,8 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     /* A node that is left out may also take the last result along. */
     bool only_last_result =
         (sim->quit_at != 0 && saved + 1 >= sim->quit_at) ||
-        (back_to != NULL && sim->nodes_were_troubled && saved + 1 >= sim->furthest);
+        (back_to != NULL && sim->nodes_were_troubled &&
+         saved + max_u64(1, merge_most_steps(sim->spec.local_steps)) >= sim->furthest);
     sim->may_fail |=
         (sim->damages > 0 && sim->spec.stream) || (sim_may_go_back(sim) && sim->may_stop);
     /* What was on its way when a node died may have voided the stripes that were to stand in. */

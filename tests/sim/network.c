@@ -85,6 +85,13 @@ static uint64_t enqueue(struct sim *sim, struct ends ends, struct connection *co
     uint64_t bytes = action->data.size + action->bytes.size / HEAD_SCALE;
     uint64_t start_us = max_u64(connection->busy_until_us, 1000 * sim->now_ms);
     connection->busy_until_us = start_us + bytes * sharers * 1000000 / sim->bytes_per_second;
+    /* What was queued earlier is not slowed down, so the sum of the rates needs its own bound. */
+    if (action->kind == TO_PEER && !sim->limits_each_flow && action->data.size > 0) {
+        uint64_t *drained_us = &(connection - action->connection)->link_busy_until_us;
+        *drained_us =
+            max_u64(*drained_us, 1000 * sim->now_ms) + bytes * 1000000 / sim->bytes_per_second;
+        connection->busy_until_us = max_u64(connection->busy_until_us, *drained_us);
+    }
     for (uint64_t at_ms = start_us / 1000 + BYTES_NEWS_MS;
          action->kind == TO_PEER && at_ms < connection->busy_until_us / 1000;
          at_ms += BYTES_NEWS_MS)

@@ -95,6 +95,7 @@ struct sim_service {
 
 /* One direction of a TCP connection. Making a new one drops what is queued. */
 struct connection {
+    uint64_t link_busy_until_us; /* In the main one: for the data of all that link's. */
     uint64_t number, busy_until_us;
     bool is_dead; /* It loses everything, as when a router has forgotten it. */
 };

@@ -33,7 +33,7 @@ static void write_header(const struct loop *loop, const struct merge_order *orde
     uint64_t done = loop->local.done - from;
     const uint64_t header[] = {[MERGE_FROM] = from,
                                [MERGE_TO] = loop->local.done,
-                               [MERGE_OVERLAPS] = order->overlaps,
+                               [MERGE_OVERLAPS] = order->node_overlaps,
                                [MERGE_EDITED] = loop->local.edited_in > from,
                                [MERGE_LARGEST_PASS] = order->passes.largest,
                                [MERGE_FIXED_PASSES] = order->passes.fixed};
@@ -91,7 +91,7 @@ bool local_merge_fits(const struct loop *loop, const struct message *result)
     memcpy(steps, header_word(outer, result->data, 0), sizeof steps);
     return steps[MERGE_FROM] == result->result.parent.step &&
            steps[MERGE_TO] == result->result.version.step && steps[MERGE_FROM] < steps[MERGE_TO] &&
-           steps[MERGE_TO] - steps[MERGE_FROM] <= 2 * (uint64_t)loop->spec->local_steps;
+           steps[MERGE_TO] - steps[MERGE_FROM] <= merge_most_steps(loop->spec->local_steps);
 }
 
 double local_loss_of(const struct loop *loop, const struct message *result)
