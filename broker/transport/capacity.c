@@ -15,7 +15,7 @@ enum {
     MEASURING_TRIPS = 5,
     LEAST_STAGE_US = 100000,
     /* Credit comes for whole chunks, so a measure needs this many from each connection. */
-    MEASURED_CHUNKS = 6,
+    MEASURED_CHUNKS = 12,
     PAUSE_TRIPS = 2000,
     FIRST_PAUSE_US = 30000000,
     LONGEST_PAUSE_US = 1000000000,
