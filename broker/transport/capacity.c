@@ -74,8 +74,9 @@ static enum trial_stage judge(struct capacity *capacity, double rate, uint64_t r
         capacity->connections = 1;
     if (rate >= LARGE_GAIN * capacity->rate_of_one)
         capacity->connections = most;
-    /* To go back to one connection costs more than to try several. */
-    uint64_t least_us = FIRST_PAUSE_US + (capacity->connections > 1) * PAUSE_TRIPS * round_trip_us;
+    /* On a long link, going back to one connection is costly. */
+    uint64_t least_us =
+        FIRST_PAUSE_US + (is_long && capacity->connections > 1) * PAUSE_TRIPS * round_trip_us;
     capacity->pause_us = min_u64(max_u64(least_us, 2 * capacity->pause_us), LONGEST_PAUSE_US);
     return TRIAL_DECIDED;
 }

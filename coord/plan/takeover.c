@@ -113,7 +113,8 @@ void takeover_on_job(struct coord *coord, const struct message *message)
         (foreign && !is_blank(coord)))
         return;
     nodes_expect_job_answer(coord, coord->now_ms);
-    if (foreign && !job->has_begun && job->plan.number == 0) {
+    /* Two jobs that have not begun must not replace each other in turn. */
+    if (foreign && !job->has_begun && (job->plan.number == 0 || coord->takeover.took_job)) {
         disown(coord, &message->envelope);
         return;
     }
