@@ -111,13 +111,13 @@ def test_a_joiner_of_another_version_is_refused_and_the_job_goes_on(lab):
     good = lab.node(coord.address, "a", hold="a.0:3")
     lab.wait_held("a.0")
     other_worker = lab.node(coord.address, "b", program=[sys.executable, "-c", OTHER_WORKER])
-    wait_for(lambda: "the broker speaks version 5" in other_worker.err, "the worker be told")
+    wait_for(lambda: "the broker speaks version 6" in other_worker.err, "the worker be told")
     assert "turned a worker away: the other side speaks protocol version 99" in other_worker.err
     lab.paceline = TRIPWIRED
     other_node = lab.node(coord.address, "c", wire_version=99)
     refusal = lab.wait_event("node_refused")["text"]
     assert "a caller from 127.0.0.1 was refused" in refusal
-    assert "speaks protocol version 99, and this side version 5" in refusal
+    assert "speaks protocol version 99, and this side version 6" in refusal
     assert f"c: cannot join: {coord.address} runs another version" in other_node.wait(1).err
     lab.release()
     lab.finish(coord, good, other_worker, workers=["a.0"])

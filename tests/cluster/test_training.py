@@ -131,7 +131,7 @@ def test_bfloat16_on_the_wire_keeps_replicas_equal_and_close(lab):
 @pytest.mark.parametrize(
     ("flags", "error"),
     [
-        (["int8"], "{} must be float32 or bfloat16"),
+        (["int3"], "{} must be float32"),
         (["bfloat16", "--exact"], "--exact cannot work with {} bfloat16"),
         (["bfloat16", "--mode", "async"], "{} bfloat16 is for sync mode"),
     ],

@@ -800,7 +800,7 @@ BY_SCENARIO = {
     },
     "repeats-are-lost-too": {
         "repeat at once after each loss": [
-            ("broker/transport/loss_detection.c", "REPEAT_PAUSE_MS = 20", "REPEAT_PAUSE_MS = 0"),
+            ("broker/transport/loss_detection.c", "link_trips_ms(link, 1) + REPEAT_PAUSE_MS", "0"),
         ],
     },
     "further-connection-is-refused": {
