@@ -264,9 +264,11 @@ static void take_part(struct comm *comm, struct allreduce *allreduce,
     EACH (part, chunk, parts)
         if (ranges_overlap(part->range, slots))
             return;
-    /* A part that has to wait for ours does so where its sum will be, and takes no more memory. */
+    /* A part that has to wait for ours does so where its sum will be, and takes no more memory.
+     * Deferred ones have theirs, and to copy gigabytes of them at once would delay the heartbeat.
+     */
     if (!chunk->ready && chunk->parts_count == 0 && index < allreduce->dense_chunks &&
-        allreduce->size >= STREAM_FROM) {
+        allreduce->size >= STREAM_FROM && allreduce->deferred == NULL) {
         data = span_ref(chunk_of(allreduce, allreduce->data, index));
         store_chunk(allreduce, message);
     } else if (message->part.wire == WIRE_FLOAT32)
