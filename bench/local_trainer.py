@@ -16,12 +16,13 @@ from launchers import INTERFACE
 from local_tasks import TASKS
 from torch import distributed, nn
 
-way, name, steps, look_every = *sys.argv[1:3], *map(int, sys.argv[3:5])
+way, name = sys.argv[1:3]
+steps, look_every = map(int, sys.argv[3:5])
 planned = int(os.environ.get("BENCH_SCHEDULE", steps))
 rank, folder = int(os.environ["RANK"]), Path(os.environ["STEP_CLOCKS"])
 torch.set_num_threads(1)
 torch.manual_seed(int(os.environ.get("BENCH_SEED", "0")))
-model, optimizer, batch_size, train, held_out = TASKS[str(name)]()
+model, optimizer, batch_size, train, held_out = TASKS[name]()
 schedule = torch.optim.lr_scheduler.LambdaLR(
     optimizer,
     lambda step: min((step + 1) / 30, 0.55 + 0.45 * math.cos(math.pi * step / planned)),
@@ -59,7 +60,7 @@ def with_torch() -> Iterator[int]:
         distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
         module = nn.parallel.DistributedDataParallel(model)
     batches = torch.randperm(len(train[0])).split(batch_size)
-    for step in range(int(steps)):
+    for step in range(steps):
         loss_of(module, *(each[batches[step][rank::size]] for each in train)).backward()
         update()
         yield step + 1
@@ -83,7 +84,7 @@ def main() -> None:
         for done in with_paceline() if way == "paceline" else with_torch():
             if done == 1:
                 began, sent_before = time.monotonic(), bytes_sent()
-            if done == 1 or done % int(look_every) == 0 or done == steps:
+            if done == 1 or done % look_every == 0 or done == steps:
                 now = time.monotonic()
                 print(done, now - began, bytes_sent() - sent_before, *scores(), file=log)
                 began += time.monotonic() - now

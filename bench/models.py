@@ -12,8 +12,9 @@ from itertools import pairwise
 
 import launchers
 from command import in_turns, make_parser, print_table, ratio, spread
+from hosts import near_hosts
 from launchers import HERE, Layout
-from link import two_hosts
+from link import BITS_PER_SECOND
 from memory import resident_bytes
 from trial import Trial, new_trial
 from watcher import descendants
@@ -83,7 +84,8 @@ def main() -> None:
     layouts = {"loopback": Layout(2, 1), "node": Layout(1, 2), "alone": Layout(1, 1)}
     rows = []
     for place in options.places:
-        with two_hosts() if place == "link" else contextlib.nullcontext(layouts[place]) as at:
+        link = near_hosts(BITS_PER_SECOND)
+        with link if place == "link" else contextlib.nullcontext(layouts[place]) as at:
             rows += [[PLACES[place], MODELS[m], *compare(options, at, m)] for m in options.models]
     heads = ["Peer's step, ms", "Paceline's", "Speed", "Peer's memory, MiB", "Paceline's", "Memory"]
     print_table(["Workers", "Model", *heads], rows)
