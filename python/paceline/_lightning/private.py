@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import inspect
 import time
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 from paceline._adapters.patching import check_names, replaced, wrap
@@ -51,7 +53,7 @@ def check() -> None:
         part(f"{connectors}.signal_connector")._SignalConnector: "register_signal_handlers",
         _results._ResultMetric: "_forward_cache has_reset meta is_tensor",
         pl.callbacks.ModelCheckpoint: "_monitor_candidates(trainer)",
-        pl.callbacks.Timer: "_start_time _offset",
+        pl.callbacks.Timer: "_start_time _offset _check_time_remaining",
         pl.loggers.CSVLogger: "_version _experiment",
         pl.loggers.TensorBoardLogger: "_version _experiment",
         pl.loggers.WandbLogger: "_wandb_init _experiment",
@@ -99,8 +101,12 @@ def wrap_monitors(trainer: Any, wrapper: Callable[..., Any]) -> None:
             wrap(each, "_monitor_candidates", wrapper)
 
 
-def timer_check() -> Any:
-    return pl.callbacks.Timer._check_time_remaining
+def clock_checks() -> dict[CodeType, bool]:
+    """These ask after each batch whether a time has come. Each has the answer that means no."""
+    return {
+        pl.callbacks.Timer._check_time_remaining.__code__: False,
+        inspect.unwrap(pl.callbacks.ModelCheckpoint.on_train_batch_end).__code__: True,
+    }
 
 
 def count_from_each_load(timer: Any) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import os
 import sys
 import tempfile
@@ -31,12 +30,6 @@ from paceline._process.environment import is_supervised
 Stock = Callable[..., Any]
 
 _LAST_HOOKS = ("on_train_end", "on_fit_end", "teardown")
-
-# These ask after each batch whether a time has come, and can as well be told at a round's end.
-_NOT_YET = {
-    private.timer_check().__code__: False,
-    inspect.unwrap(pl.callbacks.ModelCheckpoint.on_train_batch_end).__code__: True,
-}
 
 
 class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
@@ -208,8 +201,8 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         asker = sys._getframe(1).f_code
-        if self._defers_decisions and isinstance(obj, bool) and asker in _NOT_YET:
-            return _NOT_YET[asker]
+        if self._defers_decisions and isinstance(obj, bool) and asker in private.clock_checks():
+            return private.clock_checks()[asker]
         return sharing.agree(f"broadcast {_caller()}", obj)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
